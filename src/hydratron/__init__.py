@@ -1,0 +1,1 @@
+"""Hydratron trains language models on Megatron-Core. Importing it patches nothing."""
