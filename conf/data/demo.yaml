@@ -1,0 +1,3 @@
+# Python's own help topics and library source: nothing to download.
+kind: demo
+seq_len: 128

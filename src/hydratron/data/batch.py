@@ -1,0 +1,51 @@
+"""Rows become arrays here. This is the only place where a rank reads tokens."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+
+from hydratron.data.window import Row
+from hydratron.errors import UserError
+
+IGNORE = -100  # the label of a position without a target
+DIGEST_MODULUS = 2**48  # a sum of digests below this is exact in a float64, and so in JSON and wandb
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """One rank's rows of a global batch."""
+
+    tokens: np.ndarray  # int64 [rows, seq_len]; padding is 0
+    labels: np.ndarray  # int64 [rows, seq_len]; labels[i, t] is tokens[i, t + 1], or IGNORE
+    digest: int  # summed over the ranks modulo DIGEST_MODULUS, it is the same on every layout
+
+
+def rank_slice(global_batch: int, rank: int, world_size: int) -> range:
+    """The places in the global batch that belong to a data-parallel rank."""
+    if not 0 <= rank < world_size:
+        raise ValueError(f"There is no rank {rank} in a world of {world_size}.")
+    if global_batch < 1 or global_batch % world_size:
+        raise UserError(
+            f"A global batch of {global_batch} cannot be shared among {world_size} data-parallel ranks. "
+            f"Set trainer.global_batch to a multiple of {world_size}."
+        )
+    rows = global_batch // world_size
+    return range(rank * rows, (rank + 1) * rows)
+
+
+def make_batch(rows: list[Row], places: range, seq_len: int) -> Batch:
+    tokens, labels = np.empty((2, len(rows), seq_len), np.int64)
+    digest = 0
+    for row, place, row_tokens, row_labels in zip(rows, places, tokens, labels, strict=True):
+        size = 0
+        for entry, start, stop in row:
+            row_tokens[size : size + stop - start] = entry.tokens[start:stop]
+            size += stop - start
+        if size < seq_len:
+            row_tokens[size:] = 0
+        targets = max(size - 1, 0)
+        row_labels[:targets] = row_tokens[1 : targets + 1]
+        row_labels[targets:] = IGNORE
+        digest += xxhash.xxh3_64_intdigest(row_tokens, place)
+    return Batch(tokens, labels, digest % DIGEST_MODULUS)

@@ -1,0 +1,99 @@
+"""A corpus: its sources, their cache, and the training and validation batches made of them."""
+
+from collections.abc import Iterator
+from itertools import islice, zip_longest
+from typing import Any, Self
+
+from hydratron.config.data import DataConfig
+from hydratron.data.batch import Batch, make_batch, rank_slice
+from hydratron.data.cache import Cache, cores
+from hydratron.data.source import Source
+from hydratron.data.storage import cache_root
+from hydratron.data.stream import Stream
+from hydratron.data.window import Cutting, Row, Window
+from hydratron.errors import UserError
+
+DEFAULT_SEQ_LEN = 2048
+
+
+class Corpus:
+    """`rank` and `world_size` are the data-parallel ones. Several processes may pass the same rank."""
+
+    def __init__(self, cfg: DataConfig, *, tokenizer: Any = None, vocab_size: int, seed: int) -> None:
+        self.cfg, self.tokenizer, self.seed = cfg, tokenizer, seed
+        self.cache = Cache(cache_root(cfg.cache_dir), cfg.workers or min(cfg.window, cores()))
+        configs = cfg.named_sources()
+        self._paused = [name for name, each in configs.items() if each.weight == 0]
+        try:
+            self.sources = [
+                Source(name, each, self.cache, tokenizer, vocab_size)
+                for name, each in configs.items()
+                if each.weight
+            ]
+            own = None if cfg.seq_len else self._row_length()
+        except BaseException:
+            self.close()
+            raise
+        self.seq_len: int = cfg.seq_len or own or DEFAULT_SEQ_LEN
+        self.cut = Cutting(self.seq_len, cfg.seq_len is None, cfg.window)
+
+    def _row_length(self) -> int | None:
+        lengths = {source.label: length for source in self.sources if (length := source.row_length())}
+        if len(set(lengths.values())) > 1 or 1 in lengths.values():
+            found = ", ".join(f"{length} in {label}" for label, length in lengths.items())
+            raise UserError(f"The rows have no one length to train on: {found}. Set data.seq_len.")
+        return next(iter(lengths.values()), None)
+
+    @property
+    def has_validation(self) -> bool:
+        """False where the user chose `val_fraction=0`. `validation` then yields nothing."""
+        return any(source.validation for source in self.sources)
+
+    def stream(self, global_batch: int, rank: int = 0, world_size: int = 1) -> Stream:
+        return Stream(
+            self.sources,
+            self._paused,
+            self.cut,
+            seed=self.seed,
+            shuffle=self.cfg.shuffle,
+            global_batch=global_batch,
+            rank=rank,
+            world_size=world_size,
+        )
+
+    def validation(
+        self, global_batch: int, rank: int = 0, world_size: int = 1, max_batches: int | None = None
+    ) -> Iterator[Batch]:
+        """Each validation row once, in a fixed order. Rows without targets fill up the last batch."""
+        places = rank_slice(global_batch, rank, world_size)
+        # Sources take turns, so that the first batches of a blend hold all of them.
+        turns = zip_longest(*(self._validation_rows(source) for source in self.sources if source.validation))
+        rows = (row for turn in turns for row in turn if row)
+        for batch in islice(iter(lambda: list(islice(rows, global_batch)), []), max_batches):
+            mine = [batch[place] if place < len(batch) else [] for place in places]
+            yield make_batch(mine, places, self.seq_len)
+
+    def _validation_rows(self, source: Source) -> Iterator[Row]:
+        shards, borrowed, targets = source.validation, 0, False
+        for first in range(0, len(shards), self.cut.window):
+            window = Window(source, shards, first, borrowed, self.cut, keep_tail=True)
+            borrowed = window.borrowed
+            for number in range(len(window)):
+                row = window[number]
+                targets = targets or sum(piece.stop - piece.start for piece in row) > 1
+                yield row
+        if not targets:
+            raise UserError(
+                f"The validation set of {source.label} has nothing to predict ({shards[-1].label}). "
+                "Point data.val_path at a file with at least two tokens."
+            )
+
+    def close(self) -> None:
+        """Stop the background work. Conversions that were finished stay in the cache."""
+        self.cache.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,147 @@
+"""A cache entry: one shard's tokens in a form that is memory-mapped, so that a rank reads only its own rows.
+
+An entry is one file: arrays back to back, then a JSON footer that says where they lie, then the footer's
+length. The arrays are `tokens`, and for each document its first token (`starts`) and its place in the source
+(`numbers`). Tokens that a local source already holds back to back stay there and are not copied.
+"""
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from hydratron.data.formats import Chunk, Job, formats
+from hydratron.data.shard import Shard
+from hydratron.data.storage import atomic_write
+from hydratron.errors import UserError
+
+VERSION = 1
+_FILE = "entry"
+_SMALL = 1 << 16  # bytes. A map holds a file descriptor, and one batch can span thousands of tiny files.
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    shard: Shard
+    tokens: np.ndarray
+    starts: np.ndarray
+    numbers: np.ndarray
+    row_length: int | None
+    low: int  # the smallest id
+    high: int
+    digest: str  # of the tokens
+
+    def place(self, token: int) -> tuple[str, int]:
+        """Where a token lies in the source, such as ("row", 7) or ("line", 12)."""
+        if self.row_length:
+            return "row", token // self.row_length
+        document = int(np.searchsorted(self.starts, token, "right")) - 1
+        if document < 0:
+            return "token", token
+        return formats()[self.shard.format].unit(self.shard), int(self.numbers[document])
+
+    def check_ids(self, vocab_size: int) -> None:
+        if self.low >= 0 and self.high < vocab_size:
+            return
+        for start in range(0, len(self.tokens), 1 << 22):
+            block = self.tokens[start : start + (1 << 22)]
+            if (wrong := np.flatnonzero((block < 0) | (block >= vocab_size))).size:
+                unit, number = self.place(start + int(wrong[0]))
+                found = f"{self.shard.label}, {unit} {number}: token id {block[wrong[0]]}"
+                if block[wrong[0]] < 0:
+                    raise UserError(
+                        f"{found} is negative. Write it again, in a type wide enough for its ids."
+                    )
+                raise UserError(
+                    f"{found} is outside the vocabulary of {vocab_size} (the file's ids reach {self.high}). "
+                    "Use the tokenizer that the data was made with, or raise model.vocab_size."
+                )
+
+    def span(self) -> tuple[int, int]:
+        """The tokens that `shard.part` stands for."""
+        return self._boundary(self.shard.part[0]), self._boundary(self.shard.part[1])
+
+    def _boundary(self, share: float) -> int:
+        size = len(self.tokens)
+        if share in (0, 1):
+            return int(share) * size
+        if self.row_length:
+            rows = -(-size // self.row_length)
+            return min(size, max(1, min(rows - 1, round(share * rows))) * self.row_length)
+        # Keep documents whole, unless that would more than halve or double what is held out.
+        held = max(2, round((1 - share) * size))
+        low, high = np.searchsorted(self.starts, [max(1, size - 2 * held), size - max(2, held // 2)])
+        near = self.starts[low:high]
+        return int(near[np.abs(near - (size - held)).argmin()]) if len(near) else max(0, size - held)
+
+
+def write_entry(job: Job, chunks: Iterable[Chunk]) -> None:
+    size, low, high, digest = 0, 0, 0, xxhash.xxh3_64()
+    dtype, row_length, source_offset = "<u2", None, None
+    documents: dict[str, list[np.ndarray]] = {"starts": [], "numbers": []}
+    with atomic_write(job.folder / _FILE) as file:
+        for chunk in chunks:
+            if size == 0:
+                dtype, row_length = chunk.tokens.dtype.str, chunk.row_length
+                source_offset = chunk.offset if job.shard.plain else None
+            if source_offset is None:
+                file.write(chunk.tokens.data)
+            digest.update(chunk.tokens.data)
+            low, high = (
+                min(low, int(chunk.tokens.min(initial=0))),
+                max(high, int(chunk.tokens.max(initial=0))),
+            )
+            documents["starts"].append(np.asarray(chunk.starts, "<i8") + size)
+            documents["numbers"].append(np.asarray(chunk.numbers, "<i8"))
+            size += len(chunk.tokens)
+        arrays = {"tokens": (dtype, source_offset or 0, size)}
+        file.write(bytes(-file.tell() % 8))
+        for name, parts in documents.items():
+            arrays[name] = ("<i8", file.tell(), sum(map(len, parts)))
+            file.writelines(part.data for part in parts)
+        facts = {"row_length": row_length, "low": low, "high": high, "digest": digest.hexdigest()}
+        footer = {
+            "version": VERSION,
+            "in_source": source_offset is not None,
+            "arrays": arrays,
+            "facts": facts,
+        }
+        length = file.write(json.dumps(footer).encode())
+        file.write(length.to_bytes(8, "little"))
+
+
+def read_footer(job: Job) -> dict[str, Any] | None:
+    """None if the entry is missing or was cut off, so that it is made again."""
+    try:
+        with (job.folder / _FILE).open("rb") as file:
+            file.seek(-8, os.SEEK_END)
+            length = int.from_bytes(file.read(), "little")
+            file.seek(-8 - length, os.SEEK_END)
+            footer = json.loads(file.read(length))
+    except (OSError, ValueError, OverflowError):
+        return None
+    return footer if isinstance(footer, dict) and footer.get("version") == VERSION else None
+
+
+def _array(path: Path, dtype: str, offset: int, size: int) -> np.ndarray:
+    if size == 0:
+        return np.empty(0, dtype)
+    if size * np.dtype(dtype).itemsize <= _SMALL:
+        return np.fromfile(path, dtype, size, offset=offset)
+    return np.memmap(path, dtype, "r", offset, (size,)).view(np.ndarray)  # slices of a memmap are slow
+
+
+def read_entry(job: Job) -> Entry | None:
+    if (footer := read_footer(job)) is None:
+        return None
+    paths = dict.fromkeys(footer["arrays"], job.folder / _FILE)
+    if footer["in_source"]:
+        job.shard.check_unchanged()
+        paths["tokens"] = Path(job.shard.url)
+    arrays = {name: _array(paths[name], *where) for name, where in footer["arrays"].items()}
+    return Entry(job.shard, **arrays, **footer["facts"])

@@ -1,0 +1,141 @@
+"""Finding files, local or remote, and learning their size and version without reading them.
+
+Paths are plain strings here: with thousands of shards, pathlib would take most of the start-up time.
+"""
+
+# ruff: noqa: PTH
+import glob
+import os
+import stat
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from urllib.parse import unquote, urlsplit
+
+import xxhash
+
+from hydratron.config.data import is_url, redact
+from hydratron.data.shard import Shard, local_stamp, open_remote
+from hydratron.errors import UserError
+
+# What the various fsspec backends call a file's version.
+_VERSION_KEYS = ("etag", "last-modified", "lastmodified", "last_modified", "mtime", "generation", "blob_id")
+
+
+def normalize(path: str) -> str:
+    if path.startswith("file://"):
+        path = unquote(path.removeprefix("file://"))
+    return path if is_url(path) else os.path.abspath(os.path.expanduser(path))
+
+
+def label_of(url: str) -> str:
+    return redact(url) if is_url(url) else url
+
+
+def join(folder: str, name: str) -> str:
+    if is_url(name):
+        return normalize(name)
+    if is_url(folder) and not name.startswith("/"):
+        path, mark, query = folder.partition("?")
+        return f"{path.rstrip('/')}/{name}{mark}{query}"
+    return os.path.normpath(os.path.join(folder, name))
+
+
+def parent(url: str) -> str:
+    path, mark, query = url.partition("?") if is_url(url) else (url, "", "")
+    return os.path.dirname(path) + mark + query
+
+
+def with_suffix(url: str, old: str, new: str) -> str:
+    """Replace the ending `old`, whatever its case."""
+    path, mark, query = url.partition("?") if is_url(url) else (url, "", "")
+    return path[: len(path) - len(old)] + new + mark + query
+
+
+@contextmanager
+def _reaching(url: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each fsspec backend has its own
+        cause = error.__cause__ or error
+        raise UserError(
+            f"{label_of(url)} cannot be read: {redact(f'{type(cause).__name__}: {cause}')}. "
+            "Check the address, and that you have access to it."
+        ) from None
+
+
+def read_bytes(url: str) -> bytes:
+    with _reaching(url), open_remote(url) if is_url(url) else open(url, "rb") as file:
+        return file.read()
+
+
+def _look_up_local(path: str) -> Shard | None:
+    try:
+        found = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+    return Shard(path, path, found.st_size, local_stamp(found)) if stat.S_ISREG(found.st_mode) else None
+
+
+def _look_up(url: str) -> Shard | None:
+    if not is_url(url):
+        return _look_up_local(url)
+    import fsspec
+
+    with _reaching(url):
+        filesystem, path = fsspec.url_to_fs(url)
+        try:
+            info = {key.lower(): value for key, value in filesystem.info(path).items()}
+        except FileNotFoundError as error:
+            # Over HTTP a refusal or a dead server arrives as this too, and must not pass for a missing file.
+            if url.startswith("http") and getattr(error.__cause__, "status", None) != 404:
+                raise
+            return None
+        if info["type"] != "file":
+            return None
+        size, version = info.get("size"), [str(info[key]) for key in _VERSION_KEYS if info.get(key)]
+        if size is None or not version:  # only the content can tell whether the cache is stale
+            size, digest = 0, xxhash.xxh3_128()
+            with open_remote(url) as file:
+                while block := file.read(1 << 20):
+                    size += len(block)
+                    digest.update(block)
+            version = [digest.hexdigest()]
+    return Shard(url, redact(url), size, f"{size}-{'-'.join(version)}")
+
+
+def look_up(urls: list[str]) -> list[Shard | None]:
+    """None for each one that is not a file."""
+    if not any(map(is_url, urls)):
+        return [_look_up_local(path) for path in urls]
+    pool = ThreadPoolExecutor(16)
+    try:
+        return list(pool.map(_look_up, urls))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _walk(folder: str) -> Iterator[str]:
+    with _reaching(folder):
+        found = [each for each in os.scandir(folder) if not each.name.startswith(".")]
+    for each in found:
+        yield from _walk(each.path) if each.is_dir() else [each.path]
+
+
+def expand(pattern: str) -> list[str]:
+    """The files in a folder and below it, or those that match a glob, in order. Hidden ones are left out."""
+    if not is_url(pattern):
+        matches = [pattern] if os.path.isdir(pattern) else glob.glob(pattern, recursive=True)
+        return sorted({path for each in matches for path in (_walk(each) if os.path.isdir(each) else [each])})
+    import fsspec
+
+    with _reaching(pattern):
+        filesystem, path = fsspec.url_to_fs(pattern)
+        magic = "*" in path or "[" in urlsplit(pattern).path
+        names = filesystem.glob(path) if magic else filesystem.find(path.rstrip("/") + "/")
+    # Some backends leave the scheme and the host out of the names that they list.
+    prefix = pattern.partition(path.rstrip("/"))[0]
+    urls = [name if is_url(name) else prefix + name for name in names]
+    return sorted(url for url in urls if not os.path.basename(url).startswith("."))

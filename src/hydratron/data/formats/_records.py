@@ -1,0 +1,148 @@
+"""The containers that hold records: JSON Lines, JSON and Parquet. Each is read a little at a time."""
+
+import io
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
+
+from hydratron.data.shard import Shard, split_suffix
+from hydratron.errors import UserError
+
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
+MAX_RECORD = 64 << 20  # bytes of a line, or characters of a JSON value
+BLOCK = 1 << 20
+
+Records = Iterator[tuple[int, Any]]
+
+
+def unit(shard: Shard) -> str:
+    """What a record's number counts: lines from 1, as editors do, or rows from 0, as pandas does."""
+    return "row" if split_suffix(shard.label)[0] == ".parquet" else "line"
+
+
+def records(file: IO[bytes], shard: Shard, columns: Sequence[str]) -> Records:
+    """Each record with its number. Parquet reads only the first of `columns` that it has."""
+    suffix = split_suffix(shard.label)[0]
+    if suffix == ".parquet":
+        return _parquet(file, shard.label, columns)
+    return (_json if suffix == ".json" else _json_lines)(as_text(file), shard.label)
+
+
+def as_text(file: IO[bytes]) -> IO[str]:
+    """Bytes that are not UTF-8 pass through as surrogates, for `check_unicode` to name their line."""
+    return io.TextIOWrapper(file, "utf-8-sig", "surrogateescape")
+
+
+def check_unicode(text: str, label: str, line: int, *, count_lines: bool = True) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        line += text.count("\n", 0, error.start) if count_lines else 0
+        raise UserError(f"{label}, line {line}: the text is not valid UTF-8. Save it as UTF-8.") from None
+    return text
+
+
+def _too_long(label: str, line: int) -> UserError:
+    return UserError(f"{label}, line {line}: a record is longer than {MAX_RECORD >> 20} MiB. Split it.")
+
+
+def _json_lines(text: IO[str], label: str) -> Records:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD + 1), ""), 1):
+        if len(line) > MAX_RECORD:
+            raise _too_long(label, number)
+        if line := line.strip().lstrip("\ufeff"):  # files joined with `cat` have byte-order marks inside
+            try:
+                yield number, json.loads(check_unicode(line, label, number))
+            except json.JSONDecodeError as error:
+                raise UserError(
+                    f"{label}, line {number}: not valid JSON ({error.msg}, column {error.colno}). "
+                    "Each line must be one whole record: repair or remove this one."
+                ) from None
+
+
+class _JsonScanner:
+    """Reads JSON values one by one from a buffer that it refills."""
+
+    def __init__(self, text: IO[str], label: str) -> None:
+        self._text, self._label, self._buffer, self._at = text, label, "", 0
+        self._decode = json.JSONDecoder().raw_decode
+        self._content = re.compile(r"\S").search
+        self.line = 1
+
+    def _move(self, to: int) -> None:
+        self.line += self._buffer.count("\n", self._at, to)
+        self._at = to
+
+    def _refill(self) -> bool:
+        rest = self._buffer[self._at :]
+        more = self._text.read(max(BLOCK, len(rest)))
+        self._buffer, self._at = check_unicode(rest + more, self._label, self.line), 0
+        return bool(more)
+
+    def peek(self) -> str:
+        """The next character that is not white space, or "" at the end."""
+        while not (found := self._content(self._buffer, self._at)):
+            self._move(len(self._buffer))
+            if not self._refill():
+                return ""
+        self._move(found.start())
+        return found[0]
+
+    def take(self, character: str) -> bool:
+        if found := self.peek() == character:
+            self._at += 1
+        return found
+
+    def value(self) -> tuple[int, Any]:
+        self.peek()
+        line = self.line
+        while True:
+            try:
+                value, end = self._decode(self._buffer, self._at)
+            except json.JSONDecodeError as error:
+                lines = self._buffer.count("\n", self._at, error.pos)
+                may_go_on = self._buffer.find("\n", error.pos + 1) < 0
+                if may_go_on and len(self._buffer) - self._at > MAX_RECORD:
+                    raise _too_long(self._label, line) from None
+                if not (may_go_on and self._refill()):
+                    raise self.error(error.msg, lines) from None
+            else:
+                self._move(end)
+                return line, value
+
+    def error(self, cause: str, lines: int = 0) -> UserError:
+        where = f"{self._label}, line {self.line + lines}"
+        return UserError(f"{where}: not valid JSON ({cause}). Repair it, or copy it again if it is cut off.")
+
+
+def _json(text: IO[str], label: str) -> Records:
+    """Lists of records, or records one after another: many corpora name their JSON Lines `.json`."""
+    scanner = _JsonScanner(text, label)
+    while scanner.peek():
+        if not scanner.take("["):
+            yield scanner.value()
+        elif not scanner.take("]"):
+            yield scanner.value()
+            while scanner.take(","):
+                yield scanner.value()
+            if not scanner.take("]"):
+                raise scanner.error("Expecting ',' or ']'")
+
+
+def _parquet(file: IO[bytes], label: str, columns: Sequence[str]) -> Records:
+    import pyarrow
+    import pyarrow.parquet
+
+    number = 0
+    try:
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=BLOCK, pre_buffer=False)
+        # With none of the columns there, all are read, so that the caller's message can list them.
+        wanted = [name for name in columns if name in table.schema_arrow.names][:1] or None
+        for batch in table.iter_batches(256, columns=wanted, use_threads=False):
+            yield from enumerate(batch.to_pylist(), number)
+            number += len(batch)
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise UserError(
+            f"{label} is cut off or is not Parquet, from row {number} on ({error}). Copy it again."
+        ) from None

@@ -1,0 +1,114 @@
+"""A shard is one file of a corpus. This module gives its bytes, local or remote, compressed or not."""
+
+import bz2
+import gzip
+import lzma
+import os
+import shutil
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from hydratron.errors import UserError
+
+
+def _open_zstd(file: IO[bytes]) -> Any:
+    import pyarrow  # unlike the zstandard package, it notices a stream that was cut off
+
+    return pyarrow.CompressedInputStream(file, "zstd")
+
+
+DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
+}
+
+
+class Shard(NamedTuple):
+    url: str  # an absolute path or a URL. It may hold credentials: show `label` instead.
+    label: str
+    size: int  # in bytes
+    stamp: str  # changes whenever the file does
+    format: str = ""  # a module in formats/
+    index: "Shard | None" = None  # a second file that the format needs
+    part: tuple[float, float] = (0.0, 1.0)  # the share of its tokens in use, where some are held out
+
+    def __repr__(self) -> str:
+        return f"Shard({self.label!r})"
+
+    @property
+    def remote(self) -> bool:
+        return "://" in self.url
+
+    @property
+    def plain(self) -> bool:
+        """Whether the file can be memory-mapped where it lies."""
+        return not self.remote and not split_suffix(self.label)[1]
+
+    def check_unchanged(self) -> None:
+        path = Path(self.url)
+        if not self.remote and not (path.exists() and local_stamp(path.stat()) == self.stamp):
+            raise UserError(
+                f"{self.label} was changed or removed while in use. Start again once the file is in place."
+            )
+
+
+def split_suffix(name: str) -> tuple[str, str]:
+    """`a.JSONL.gz` gives (".jsonl", ".gz"), and `a.txt` gives (".txt", "")."""
+    stem, dot, last = name.lower().rpartition(".")
+    if dot + last in DECOMPRESSORS:
+        return "." + stem.rpartition(".")[2], dot + last
+    return dot + last, ""
+
+
+def local_stamp(stat: os.stat_result) -> str:
+    # ctime gives away a rewrite that kept both the size and the modification time.
+    return f"{stat.st_size}-{stat.st_mtime_ns}-{stat.st_ctime_ns}"
+
+
+def open_remote(url: str) -> IO[bytes]:
+    import fsspec
+
+    filesystem, path = fsspec.url_to_fs(url)
+    # One plain request, which also suits a web server that cannot serve ranges.
+    return filesystem.open(path, "rb", **({"block_size": 0} if url.startswith("http") else {}))
+
+
+@contextmanager
+def open_shard(shard: Shard, scratch: Path) -> Iterator[IO[bytes]]:
+    """The shard's bytes as a seekable file. Remote and compressed ones pass through a file in `scratch`."""
+    with ExitStack() as stack:
+
+        def spooled(source: IO[bytes]) -> IO[bytes]:
+            copy = stack.enter_context(tempfile.TemporaryFile(dir=scratch))
+            shutil.copyfileobj(source, copy, 1 << 20)
+            copy.seek(0)
+            return copy
+
+        if shard.remote:
+            try:
+                file = spooled(stack.enter_context(open_remote(shard.url)))
+            except Exception as error:  # each fsspec backend has its own
+                raise UserError(f"{shard.label} could not be downloaded: {error}. Try again.") from None
+            if (size := os.fstat(file.fileno()).st_size) != shard.size:
+                raise UserError(f"{shard.label}: received {size} of {shard.size} bytes. Try again.")
+        else:
+            shard.check_unchanged()
+            try:
+                file = stack.enter_context(Path(shard.url).open("rb"))
+            except OSError as error:
+                raise UserError(f"{shard.label} cannot be read: {error.strerror}.") from None
+        if compression := split_suffix(shard.label)[1]:
+            try:
+                file = spooled(DECOMPRESSORS[compression](file))
+            except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+                raise UserError(
+                    f"{shard.label} could not be decompressed: {error}. If it is cut off, copy it again."
+                ) from None
+        yield file

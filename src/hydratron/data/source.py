@@ -1,0 +1,53 @@
+"""A source is one list of shards with its way of reading them. A blend has several."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from hydratron.config.data import SourceConfig
+from hydratron.data.cache import Cache
+from hydratron.data.entry import Entry
+from hydratron.data.files import label_of
+from hydratron.data.formats import Job, formats
+from hydratron.data.listing import list_shards
+from hydratron.data.shard import Shard
+from hydratron.data.tokenizer import export_tokenizer
+from hydratron.errors import UserError
+
+
+class Source:
+    def __init__(self, name: str, cfg: SourceConfig, cache: Cache, tokenizer: Any, vocab_size: int) -> None:
+        self.name, self.cfg, self._cache, self._vocab_size = name, cfg, cache, vocab_size
+        self.label = label_of(cfg.path or "the demo corpus")
+        self.train, self.validation = list_shards(cfg, cache.root)
+        self.tokenizer = None
+        self.field = cfg.field or ("content" if cfg.kind == "falcon" else None)
+        known = formats()
+        if raw := next((s for s in self.train + self.validation if not known[s.format].tokenized), None):
+            if tokenizer is None:
+                raise UserError(f"{raw.label} holds raw text, which needs a tokenizer. Set data.tokenizer.")
+            self.tokenizer = export_tokenizer(tokenizer, cache.root)
+        elif cfg.field is not None:
+            raise UserError(
+                f"{self.label} lists packed shards only, which have no fields. Remove data.field."
+            )
+
+    def job(self, shard: Shard) -> Job:
+        return self._cache.job(shard, self.field, self.tokenizer.path if self.tokenizer else None)
+
+    def prefetch(self, shards: Iterable[Shard]) -> None:
+        for shard in shards:
+            self._cache.request(self.job(shard))
+
+    def entry(self, shard: Shard) -> Entry:
+        """Waits for the conversion if it has to."""
+        entry = self._cache.get(self.job(shard))
+        entry.check_ids(self._vocab_size)
+        return entry
+
+    def row_length(self) -> int | None:
+        """The rows' own length. Validation shards are asked first: a resumed run still needs those."""
+        known = formats()
+        for shard in self.validation + self.train:
+            if known[shard.format].shape != "stream" and len((entry := self.entry(shard)).tokens):
+                return entry.row_length
+        return None

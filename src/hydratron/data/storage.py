@@ -1,0 +1,50 @@
+"""Where the cache is, and how anything is written to it."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import xxhash
+
+from hydratron.errors import UserError
+
+
+def cache_root(cache_dir: str | None) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "hydratron"
+    return Path(cache_dir or os.environ.get("HYDRATRON_CACHE") or default).expanduser().absolute()
+
+
+def key_of(*values: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True).encode())
+
+
+@contextmanager
+def writing_in(folder: Path) -> Iterator[None]:
+    """Make a folder of the cache, and report a full or read-only disk as the user's to fix."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise UserError(
+            f"The data cache cannot be written: {error} (in {folder}). "
+            "Free some space there, or set data.cache_dir to another folder."
+        ) from None
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
+    """Readers see the whole file or none of it, also after a power cut and with several writers."""
+    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}.tmp")
+    with writing_in(path.parent):
+        try:
+            with draft.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)

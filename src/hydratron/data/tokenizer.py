@@ -1,0 +1,74 @@
+"""Loading a transformers tokenizer, and handing it to the workers."""
+
+import json
+import pickle
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hydratron.config.data import redact
+from hydratron.data.demo import END_OF_TEXT, demo_tokenizer_file
+from hydratron.data.storage import atomic_write, cache_root, key_of
+from hydratron.errors import UserError
+
+
+def load_tokenizer(name: str, cache_dir: str | None = None) -> Any:
+    """`name` is a hub id, a folder, or "demo" for a small byte-level BPE trained on the demo corpus."""
+    if name == "demo":
+        from transformers import PreTrainedTokenizerFast
+
+        path = demo_tokenizer_file(cache_root(cache_dir))
+        return PreTrainedTokenizerFast(tokenizer_file=str(path), eos_token=END_OF_TEXT)
+    from transformers import AutoTokenizer
+
+    folder = Path(name).expanduser()
+    fix = 'Set data.tokenizer to a hub id, a folder written by save_pretrained, or "demo".'
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder if folder.is_dir() else name, trust_remote_code=False
+        )
+    except Exception as error:  # transformers, the hub client and tokenizers each have their own
+        raise UserError(redact(f"The tokenizer {name} cannot be loaded. {fix} The cause: {error}")) from None
+    # For a model's folder without tokenizer files, transformers makes up an empty tokenizer.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise UserError(f"{name} holds no tokenizer files. {fix}")
+    return tokenizer
+
+
+class Exported(NamedTuple):
+    path: Path  # named after all that decides the tokens, so that cache entries are never stale
+    vocabulary: str  # a digest for the stream's state, which unlike that name survives a library upgrade
+
+
+def export_tokenizer(tokenizer: Any, root: Path) -> Exported:
+    """Write the tokenizer to the cache, for `encoder.load_encoder`."""
+    if tokenizer.eos_token_id is None:
+        raise UserError(
+            f"The tokenizer {tokenizer.name_or_path} has no end-of-text token to put between documents. "
+            "Choose another with data.tokenizer, or set eos_token in its tokenizer_config.json."
+        )
+    vocabulary = tokenizer.get_vocab()
+    digest = key_of(vocabulary, tokenizer.eos_token_id)
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    settings = {
+        "backend": backend is not None,
+        "end_of_text": tokenizer.eos_token_id,
+        "top": max(vocabulary.values()),
+        "split_special_tokens": bool(getattr(tokenizer, "split_special_tokens", False)),
+    }
+    if backend is not None:
+        # Truncation and padding are left over from the tokenizer's last call, and would corrupt documents.
+        unused = dict.fromkeys(("truncation", "padding", "post_processor", "decoder"))
+        rules: Any = json.loads(backend.to_str()) | unused
+        body = json.dumps(rules).encode()
+    else:
+        body = pickle.dumps(tokenizer)
+        # Its pickle differs from process to process, so the name comes from what it was built of.
+        options = {name: repr(value) for name, value in tokenizer.init_kwargs.items()}
+        paths = [Path(str(tokenizer.init_kwargs.get(name))) for name in tokenizer.vocab_files_names]
+        contents = [key_of(path.read_bytes().hex()) for path in paths if path.is_file()]
+        rules = [type(tokenizer).__name__, digest, options, contents]
+    path = root / "tokenizers" / key_of(settings, rules)
+    if not path.exists():
+        with atomic_write(path) as file:
+            file.write(json.dumps(settings).encode() + b"\n" + body)
+    return Exported(path, digest[:16])

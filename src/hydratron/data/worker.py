@@ -1,0 +1,98 @@
+"""A process that converts shards, so that the training process's interpreter never does.
+
+It is a fresh interpreter, not a fork, and imports neither torch nor the user's script. Jobs arrive pickled on
+standard input. That pipe closes when the parent ends, however it ends, and then the worker ends too.
+"""
+
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+
+from hydratron.data.entry import write_entry
+from hydratron.data.formats import Chunk, Job, formats
+from hydratron.data.shard import open_shard
+from hydratron.errors import UserError
+
+# A scheduler sends these to every process of a job. The trainer decides when to stop.
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+
+
+class Worker:
+    """The parent's end. Make it in a background thread, whose signal mask it changes."""
+
+    def __init__(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # inherited, so they are blocked from the start
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"},
+        )
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def convert(self, job: Job) -> Exception | None:
+        """Returns what went wrong, if anything did."""
+        assert self._process.stdin and self._process.stdout
+        try:
+            pickle.dump(job, self._process.stdin)
+            self._process.stdin.flush()
+            return pickle.load(self._process.stdout)
+        except (OSError, EOFError):
+            return UserError(
+                f"The process converting {job.shard.label} ended with status {self._process.wait()}. "
+                "If it ran out of memory (-9), lower data.workers or split the file."
+            )
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def close(self) -> None:
+        self.kill()
+        with suppress(BrokenPipeError):
+            self._process.__exit__(None, None, None)  # closes the pipes
+
+
+def _chunks(job: Job) -> Iterator[Chunk]:
+    with open_shard(job.shard, job.folder) as file:
+        yield from formats()[job.shard.format].read(file, job)
+    job.shard.check_unchanged()
+
+
+def _receive(jobs: "queue.SimpleQueue[Job]") -> None:
+    with suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            jobs.put(pickle.load(sys.stdin.buffer))
+    os._exit(0)
+
+
+def _serve() -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what a library prints must not end up among the replies
+    jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
+    threading.Thread(target=_receive, args=(jobs,), daemon=True).start()
+    while True:
+        job = jobs.get()
+        reply: Exception | None = None
+        try:
+            write_entry(job, _chunks(job))
+        except UserError as error:
+            reply = error
+        except Exception:
+            reply = RuntimeError(f"Converting {job.shard.label} failed:\n{traceback.format_exc()}")
+        pickle.dump(reply, replies)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    _serve()
