@@ -30,7 +30,8 @@ def is_url(path: str) -> bool:
 
 def redact(text: str) -> str:
     """Remove the user, password and query from every URL in `text`: each can hold a credential."""
-    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
+    # The first form is a password with a slash in it, as AWS keys have; a port is digits only.
+    text = re.sub(r"(?<=://)(?:[^/\s:@\[]*:(?!\d*/)[^\s@]*@)?(?:[^/\s]*@)?", "", text)
     return re.sub(r"(://[^\s?]*)\?[^\s'\"]*[^\s'\":,.]", r"\1", text)
 
 
@@ -79,7 +80,7 @@ class SourceConfig(_Files):
 
 class DataConfig(_Files):
     kind: SourceKind | Literal["blend"] = "demo"
-    sources: dict[str, SourceConfig] = {}
+    sources: dict[str, SourceConfig] = Field(default_factory=dict)
     tokenizer: str | None = None  # a hub id, a folder or "demo"; unset is the model's
     seq_len: int | None = Field(None, ge=2)  # unset is the rows' own length, else 2048
     shuffle: bool = True

@@ -42,12 +42,17 @@ class Cache:
         if format.tokenized:
             field = tokenizer = None
         # A query may be all that tells two URLs apart, and only its hash is kept.
-        source = (shard.label, shard.url.partition("?")[2], shard.stamp, shard.index and shard.index.stamp)
+        source = (
+            shard.label,
+            shard.url.partition("?")[2],
+            shard.stamp,
+            shard.companion and shard.companion.stamp,
+        )
         key = key_of(VERSION, shard.format, format.version, source, field, tokenizer and tokenizer.name)
         return Job(shard, self.root / "shards" / key[:2] / key[2:], field, tokenizer)
 
     def request(self, job: Job) -> Future[None]:
-        """Start on an entry that will be needed. A failure is kept until someone waits for it."""
+        """Start on an entry that will be needed. If that fails, `get` tries again and raises."""
         with self._changed:
             if self._closed:
                 raise RuntimeError("The corpus is closed.")
@@ -88,13 +93,14 @@ class Cache:
                     break
                 job, future = self._queue.popleft()
             try:
-                self._convert(job)
+                try:
+                    self._convert(job)
+                finally:
+                    with self._changed:
+                        del self._pending[job.folder]
+                future.set_result(None)
             except Exception as error:
                 future.set_exception(error)
-            else:
-                with self._changed:
-                    del self._pending[job.folder]
-                future.set_result(None)
         if worker:
             worker.close()
 

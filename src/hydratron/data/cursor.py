@@ -104,7 +104,7 @@ class Cursor:
         }
 
     def _content(self) -> dict[str, str | None]:
-        """Seals for changes that keep a file's size: all tokens of the window, and samples of what follows."""
+        """Seals against changes of the same size: the window's tokens, and samples of what follows."""
         names = self._names
         entries = self._open().entries if self.row else []
         coming = self._order(self.epoch)[self.shard :][:_PROBED]

@@ -143,5 +143,5 @@ def read_entry(job: Job) -> Entry | None:
     if footer["in_source"]:
         job.shard.check_unchanged()
         paths["tokens"] = Path(job.shard.url)
-    arrays = {name: _array(paths[name], *where) for name, where in footer["arrays"].items()}
+    arrays: dict[str, Any] = {name: _array(paths[name], *at) for name, at in footer["arrays"].items()}
     return Entry(job.shard, **arrays, **footer["facts"])

@@ -3,7 +3,7 @@
 Paths are plain strings here: with thousands of shards, pathlib would take most of the start-up time.
 """
 
-# ruff: noqa: PTH
+# ruff: noqa: PTH100, PTH111, PTH112, PTH116, PTH118, PTH119, PTH120, PTH123, PTH207
 import glob
 import os
 import stat
@@ -133,7 +133,7 @@ def expand(pattern: str) -> list[str]:
 
     with _reaching(pattern):
         filesystem, path = fsspec.url_to_fs(pattern)
-        magic = "*" in path or "[" in urlsplit(pattern).path
+        magic = glob.has_magic(urlsplit(path).path if is_url(path) else path)
         names = filesystem.glob(path) if magic else filesystem.find(path.rstrip("/") + "/")
     # Some backends leave the scheme and the host out of the names that they list.
     prefix = pattern.partition(path.rstrip("/"))[0]

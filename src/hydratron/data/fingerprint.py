@@ -42,8 +42,10 @@ def culprit(before: str, after: str, names: Iterable[str]) -> str | None:
 def relative_names(shards: list[Shard]) -> list[str]:
     """Names that stay the same when the files are moved together."""
     labels = [shard.label for shard in shards]
-    common = os.path.commonprefix(labels).rfind("/") + 1
-    return [label[common:] for label in labels]
+    folder, last = min(labels), max(labels)  # what these two share, all share
+    while not last.startswith(folder := folder[: folder.rfind("/", 0, -1) + 1]):
+        pass
+    return [label.removeprefix(folder) for label in labels]
 
 
 def probe(shard: Shard) -> str:

@@ -1,6 +1,7 @@
 """Which shards a source consists of, and which of them are for validation."""
 
 import json
+import logging
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from hydratron.data.demo import demo_files
 from hydratron.data.formats import format_of, formats, suffixes
 from hydratron.data.shard import Shard
 from hydratron.errors import UserError
+
+log = logging.getLogger(__name__)
 
 VAL_FRACTION = 0.01
 VAL_MAX_BYTES = 8 << 20  # the default holds out no more than this: about two million tokens
@@ -33,7 +36,7 @@ def _identify(kind: str, urls: list[str], found: list[Shard | None]) -> list[Sha
                 "Choose the kind of data that it holds, or correct its extension."
             )
         index = None
-        if suffix := formats()[name].index_suffix:
+        if suffix := formats()[name].companion_suffix:
             ending = Path(shard.label).suffix
             index_url = files.with_suffix(url, ending, suffix.upper() if ending.isupper() else suffix)
             if (index := files.look_up([index_url])[0]) is None:
@@ -53,13 +56,24 @@ def _find(kind: str, path: str) -> list[Shard]:
         may_be_file = "://" not in name or (format_of(kind, files.label_of(name)) and "*" not in name)
         if may_be_file and (shard := files.look_up([name])[0]):
             return _identify(kind, [name], [shard])
-    urls = [each for each in files.expand(url) if format_of(kind, files.label_of(each))]
-    if not urls:
+    everything = files.expand(url)
+    if not (urls := [each for each in everything if format_of(kind, files.label_of(each))]):
         raise UserError(
             f"{label} does not exist, or holds no file that data={kind} reads "
             f"({', '.join(suffixes(kind))}). Correct the path."
         )
-    return _identify(kind, urls, files.look_up(urls))
+    shards = _identify(kind, urls, files.look_up(urls))
+    used = {*urls, *(shard.companion.url for shard in shards if shard.companion)}
+    if others := [files.label_of(each) for each in everything if each not in used]:
+        for other in others:
+            if kind == "tokens" and other.lower().endswith(".idx"):
+                raise UserError(
+                    f"The .bin that belongs to {other} is missing. Restore it, or remove the .idx."
+                )
+        log.warning(
+            "Left out %d file(s) that data=%s does not read, such as %s", len(others), kind, others[0]
+        )
+    return shards
 
 
 def _falcon(meta: str, root: str | None) -> list[Shard]:

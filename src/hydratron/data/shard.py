@@ -36,7 +36,7 @@ class Shard(NamedTuple):
     size: int  # in bytes
     stamp: str  # changes whenever the file does
     format: str = ""  # a module in formats/
-    index: "Shard | None" = None  # a second file that the format needs
+    companion: "Shard | None" = None  # a second file that the format needs
     part: tuple[float, float] = (0.0, 1.0)  # the share of its tokens in use, where some are held out
 
     def __repr__(self) -> str:

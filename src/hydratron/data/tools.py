@@ -22,7 +22,7 @@ class Prepared(NamedTuple):
 
 
 def prepare(corpus: Corpus) -> Prepared:
-    """Convert and check every shard, in parallel. After an interruption it goes on with those still missing."""
+    """Convert and check every shard, in parallel. After an interruption it goes on with the rest."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 

@@ -1,16 +1,16 @@
 """A process that converts shards, so that the training process's interpreter never does.
 
 It is a fresh interpreter, not a fork, and imports neither torch nor the user's script. Jobs arrive pickled on
-standard input. That pipe closes when the parent ends, however it ends, and then the worker ends too.
+standard input, and each is answered on standard output with its error or None.
 """
 
 import os
 import pickle
-import queue
 import signal
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import suppress
@@ -30,7 +30,7 @@ class Worker:
     def __init__(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # inherited, so they are blocked from the start
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
+            [sys.executable, "-P", "-m", __name__, str(os.getpid())],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"},
@@ -69,30 +69,32 @@ def _chunks(job: Job) -> Iterator[Chunk]:
     job.shard.check_unchanged()
 
 
-def _receive(jobs: "queue.SimpleQueue[Job]") -> None:
-    with suppress(EOFError, pickle.UnpicklingError):
-        while True:
-            jobs.put(pickle.load(sys.stdin.buffer))
+def _follow(parent: int) -> None:
+    """End with the parent, also when that was killed and in the middle of a conversion."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
     os._exit(0)
 
 
-def _serve() -> None:
+def _convert(job: Job) -> Exception | None:
+    try:
+        write_entry(job, _chunks(job))
+    except UserError as error:
+        return error
+    except Exception:
+        return RuntimeError(f"Converting {job.shard.label} failed:\n{traceback.format_exc()}")
+    return None
+
+
+def _serve(parent: int) -> None:
+    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a library prints must not end up among the replies
-    jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
-    threading.Thread(target=_receive, args=(jobs,), daemon=True).start()
-    while True:
-        job = jobs.get()
-        reply: Exception | None = None
-        try:
-            write_entry(job, _chunks(job))
-        except UserError as error:
-            reply = error
-        except Exception:
-            reply = RuntimeError(f"Converting {job.shard.label} failed:\n{traceback.format_exc()}")
-        pickle.dump(reply, replies)
-        replies.flush()
+    with suppress(EOFError, BrokenPipeError), replies:
+        while True:
+            pickle.dump(_convert(pickle.load(sys.stdin.buffer)), replies)
+            replies.flush()
 
 
 if __name__ == "__main__":
-    _serve()
+    _serve(int(sys.argv[1]))

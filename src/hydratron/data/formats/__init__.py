@@ -45,7 +45,7 @@ class Format:
     shape: Literal["rows", "stream", "either"]
     unit: Callable[[Shard], str] = lambda shard: "document"  # what `Chunk.numbers` counts
     tokenized: bool = True  # False: the reader needs `Job.tokenizer`
-    index_suffix: str | None = None  # of a second file beside each shard
+    companion_suffix: str | None = None  # of a second file beside each shard
     version: int = 1  # raise it when the same file would give other tokens
 
 

@@ -102,6 +102,7 @@ class RowLoader:
     def load(self) -> Any:
         """The pickled object, with each row that holds only integers as an array."""
         rows = self._unpickler.load()
+        del self._unpickler  # it refers back to this object, and the cycle would keep the shard in memory
         if isinstance(rows, _Array):
             return rows.values
         return [self._array(row) for row in rows] if isinstance(rows, list | tuple) else rows

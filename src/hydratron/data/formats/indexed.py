@@ -39,8 +39,8 @@ def _read_index(index: Shard, job: Job) -> tuple[np.dtype, np.ndarray]:
 
 
 def read(file: IO[bytes], job: Job) -> Iterator[Chunk]:
-    assert job.shard.index is not None
-    dtype, bounds = _read_index(job.shard.index, job)
+    assert job.shard.companion is not None
+    dtype, bounds = _read_index(job.shard.companion, job)
     starts, size = bounds[:-1], int(bounds[-1])
     found, expected = file.seek(0, os.SEEK_END), size * dtype.itemsize
     if found != expected:
@@ -54,4 +54,4 @@ def read(file: IO[bytes], job: Job) -> Iterator[Chunk]:
         done += len(chunk.tokens)
 
 
-FORMAT = Format(read, {"tokens": (".bin",)}, shape="stream", index_suffix=".idx")
+FORMAT = Format(read, {"tokens": (".bin",)}, shape="stream", companion_suffix=".idx")

@@ -32,7 +32,7 @@ def read(file: IO[bytes], job: Job) -> Iterator[Chunk]:
     label = job.shard.label
     rows = _load(file, label)
     for number, row in enumerate(rows):
-        if not isinstance(row, np.ndarray) or row.ndim != 1:
+        if not isinstance(row, np.ndarray) or row.ndim != 1 or row.dtype.kind not in "iu":
             raise UserError(f"{label}, row {number}: it is not a list of integers. {_EXPECTED}")
         if len(row) != len(rows[0]):
             raise UserError(
@@ -42,6 +42,7 @@ def read(file: IO[bytes], job: Job) -> Iterator[Chunk]:
     if len(rows) == 0 or len(rows[0]) == 0:
         return
     dtype = np.result_type(*{row.dtype for row in rows})
+    dtype = dtype if dtype.kind in "iu" else np.dtype(np.int64)  # uint64 and a signed type make a float
     step = max(1, (1 << 20) // len(rows[0]))
     for start in range(0, len(rows), step):
         block = list(rows[start : start + step])
