@@ -1,0 +1,2 @@
+# Data parallelism alone, with one rank per GPU.
+nproc: null

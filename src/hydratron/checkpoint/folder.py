@@ -1,0 +1,131 @@
+"""Checkpoints as folders: their names, checksums, publication and retention. Nothing here needs torch.
+
+A checkpoint is written as step_N.partial and renamed once every file is on disk, so a folder named step_N
+was complete at some time. Checksums tell whether it still is.
+"""
+
+import itertools
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from hydratron.errors import UserError
+
+FORMAT_VERSION = 1
+STATE = "hydratron.json"
+CHECKSUMS = "checksums.json"
+MODEL_FILES = "hf"  # the transformers config, the tokenizer and the generation config
+LATEST = "latest"  # outlives the checkpoints, so that losing them is never mistaken for a new run
+
+
+def step_folder(root: Path, step: int) -> Path:
+    return root / f"step_{step:08d}"
+
+
+def partial_folder(folder: Path) -> Path:
+    return folder.with_suffix(".partial")
+
+
+def list_checkpoints(root: Path) -> list[Path]:
+    """Newest first."""
+    found = [path for path in root.glob("step_*") if re.fullmatch(r"step_\d{8,}", path.name)]
+    return sorted(found, key=lambda path: int(path.name.removeprefix("step_")), reverse=True)
+
+
+def find_checkpoint(path: Path) -> Path:
+    """`path` is a checkpoint, or a run whose newest checkpoint is meant."""
+    if (path / STATE).exists() or (path / CHECKSUMS).exists():
+        return path
+    if not path.is_dir():
+        raise UserError(f"{path} is not a folder; name a run's folder or one of its checkpoints")
+    if not (found := list_checkpoints(path / "checkpoints") or list_checkpoints(path)):
+        raise UserError(f"{path} holds no checkpoint; name a run's folder or one of its checkpoints")
+    return found[0]
+
+
+def read_state(folder: Path) -> dict[str, Any]:
+    state = json.loads((folder / STATE).read_bytes())
+    if state["format"] != FORMAT_VERSION:
+        raise UserError(f"{folder} has format {state['format']}, which needs a newer release of Hydratron")
+    return state
+
+
+def checksum(path: Path) -> str:
+    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(1 << 20))
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(buffer):
+            digest.update(buffer[:count])
+    return digest.hexdigest()
+
+
+def checksums(folder: Path, files: Iterable[Path]) -> dict[str, str]:
+    return {path.relative_to(folder).as_posix(): checksum(path) for path in files}
+
+
+def find_damage(folder: Path, part: int = 0, parts: int = 1) -> str | None:
+    """Check every `parts`-th file against its checksum, and name the first bad one."""
+    try:
+        expected = sorted(json.loads((folder / CHECKSUMS).read_bytes()).items())
+    except (FileNotFoundError, ValueError, AttributeError):
+        return f"{CHECKSUMS} is missing or unreadable"
+
+    def check(name: str, wanted: str) -> str | None:
+        try:
+            return None if checksum(folder / name) == wanted else f"{name} does not match its checksum"
+        except FileNotFoundError:
+            return f"{name} is missing"
+
+    with ThreadPoolExecutor(8) as pool:
+        return next(filter(None, pool.map(lambda entry: check(*entry), expected[part::parts])), None)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_durably(path: Path, content: bytes) -> None:
+    """Readers see the old file or the new one, whatever happens meanwhile."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(path.name + ".draft")
+    draft.write_bytes(content)
+    sync(draft)
+    draft.replace(path)
+    sync(path.parent)
+
+
+def publish(folder: Path, sums: Mapping[str, str]) -> None:
+    write_durably(partial_folder(folder) / CHECKSUMS, json.dumps(sums, indent=1).encode())
+    partial_folder(folder).rename(folder)
+    write_durably(folder.parent / LATEST, folder.name.encode())
+
+
+def set_aside(folder: Path) -> Path:
+    names = (folder.with_suffix(f".damaged{number or ''}") for number in itertools.count())
+    return folder.rename(next(name for name in names if not name.exists()))
+
+
+def remove_partial(root: Path) -> None:
+    for folder in root.glob("step_*.partial"):
+        shutil.rmtree(folder)
+
+
+def apply_retention(root: Path, keep: int, run_id: str) -> None:
+    def is_ours(folder: Path) -> bool:
+        try:
+            return not folder.is_symlink() and read_state(folder)["run_id"] == run_id
+        except (OSError, ValueError, KeyError, UserError):
+            return False
+
+    for folder in list(filter(is_ours, list_checkpoints(root)))[keep:]:
+        shutil.rmtree(folder.rename(partial_folder(folder)))  # a kill must not leave half of one in sight

@@ -1,0 +1,42 @@
+"""The files beside the weights that make a transformers folder. Every checkpoint carries them."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+
+def model_files(config: Any, tokenizer: Any, source: Path | None) -> dict[str, bytes]:
+    """`source` is the folder that the model came from, if any."""
+    files = {"config.json": json.dumps(_portable(config), indent=2, sort_keys=True).encode()}
+    if source and (source / "generation_config.json").exists():
+        files["generation_config.json"] = (source / "generation_config.json").read_bytes()
+    if tokenizer is not None:
+        with tempfile.TemporaryDirectory() as scratch:
+            tokenizer.save_pretrained(scratch)
+            saved = (path for path in Path(scratch).rglob("*") if path.is_file())
+            files |= {path.relative_to(scratch).as_posix(): path.read_bytes() for path in saved}
+        settings = json.loads(files["tokenizer_config.json"])
+        if settings.get("tokenizer_class") == "TokenizersBackend":  # transformers 4 knows only the older name
+            settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+        if isinstance(settings.get("extra_special_tokens"), list):  # and reads this key as a mapping
+            settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+        files["tokenizer_config.json"] = json.dumps(settings, indent=2).encode()
+    return files
+
+
+def _portable(config: Any) -> dict[str, Any]:
+    """transformers 4 ignores the names that 5 writes, and would fall back to its defaults in silence."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    fields = json.loads(config.to_json_string(use_diff=False))
+    for name in ("_name_or_path", "auto_map", "id2label", "label2id"):
+        fields.pop(name, None)
+    fields["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
+    if rope := fields.pop("rope_parameters", None):
+        fields["rope_theta"] = rope.pop("rope_theta")
+        fields["rope_scaling"] = None if rope["rope_type"] == "default" else rope
+    if config.model_type == "qwen3_moe":
+        fields["num_experts"] = config.num_experts
+        fields.pop("num_local_experts", None)
+    return fields

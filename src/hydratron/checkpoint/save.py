@@ -1,0 +1,163 @@
+"""Save in the background: training waits only for a copy into host memory.
+
+With `zero` each rank writes the ranges that it updates, as rectangles of the whole tensors. Nothing is
+gathered, and any layout can read the result.
+"""
+
+import io
+import json
+import logging
+import shutil
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint import CheckpointException
+
+from hydratron.checkpoint import folder as folders
+from hydratron.checkpoint.chunks import MASTER, Chunk, write_chunks
+from hydratron.checkpoint.load import slot_chunks
+from hydratron.engine.ranks import Ranks
+from hydratron.errors import UserError
+from hydratron.model.architecture import Architecture
+from hydratron.model.tensors import tensor_specs
+from hydratron.optim.slots import Slot
+
+log = logging.getLogger(__name__)
+
+
+class Saver:
+    def __init__(
+        self,
+        root: Path,
+        keep: int | None,
+        ranks: Ranks,
+        slots: Sequence[Slot],
+        arch: Architecture,
+        model_files: Mapping[str, bytes],
+    ) -> None:
+        self._root, self._keep, self._slots, self._model_files = root, keep, slots, model_files
+        # The writing thread needs a group of its own: its messages must not mix with the step's.
+        self._ranks = replace(ranks, hosts=dist.new_group(backend="gloo", timeout=ranks.timeout))
+        self._blobs = _extra_states(arch) if ranks.rank == 0 else {}
+        self._copies: list[Chunk] = []
+        self._copied: Any = None
+        self._writing: Future[None] | None = None
+
+    def stage(self, with_optimizer: bool = True) -> None:
+        """Copy the state aside, once the previous checkpoint is written."""
+        self.wait()
+        chunks = list(self._chunks(with_optimizer))
+        cuda = self._ranks.device.type == "cuda"
+        if len(self._copies) != len(chunks):
+            self._copies = [
+                chunk._replace(data=torch.empty_like(chunk.data, device="cpu", pin_memory=cuda)) for chunk in chunks
+            ]
+        for copy, chunk in zip(self._copies, chunks, strict=True):
+            copy.data.copy_(chunk.data, non_blocking=True)
+        if cuda:
+            self._copied = torch.cuda.Event(blocking=True)
+            self._copied.record()
+
+    def write(self, state: dict[str, Any]) -> None:
+        """Start writing what was staged. `state` holds `step`, `run_id` and whatever else a resume needs."""
+        self._writing = writing = Future()
+
+        def work() -> None:
+            try:
+                writing.set_result(self._write(state))  # type: ignore[func-returns-value]
+            except BaseException as error:
+                writing.set_exception(error)
+
+        threading.Thread(target=work, name="checkpoint-writer", daemon=True).start()
+
+    def check(self) -> None:
+        """Raise the error of a write that has failed."""
+        if self._writing and self._writing.done():
+            self.wait()
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _chunks(self, with_optimizer: bool) -> Iterator[Chunk]:
+        for slot in self._slots:
+            if slot.speaks:
+                master = {MASTER: slot.main} if slot.has_master else {}
+                states = {None: slot.weights, **master, **(slot.moments if with_optimizer else {})}
+                for name, flat in states.items():
+                    yield from slot_chunks(slot, name, flat)
+
+    def _write(self, state: dict[str, Any]) -> None:
+        if self._copied:
+            self._copied.synchronize()
+        folder = folders.step_folder(self._root, state["step"])
+        partial, rank = folders.partial_folder(folder), self._ranks.rank
+
+        def finish_own_files() -> dict[str, str]:
+            with self._explained(folder):
+                files = list(partial.glob(f"__{rank}_*.distcp"))
+                if rank == 0:
+                    files += [partial / ".metadata", *self._write_small_files(partial, state)]
+                return folders.checksums(partial, files)
+
+        def publish() -> None:
+            with self._explained(folder):
+                if missing := [name for name in sums if not (partial / name).exists()]:
+                    raise OSError(f"rank 0 cannot see {missing[0]}; run_dir must be shared by all machines")
+                folders.publish(folder, sums)
+                log.debug("saved %s", folder)
+                if self._keep:
+                    folders.apply_retention(self._root, self._keep, state["run_id"])
+
+        with self._explained(folder):
+            write_chunks(partial, self._copies, self._blobs, self._ranks.hosts)
+        sums = {name: value for part in self._ranks.together(finish_own_files) for name, value in part.items()}
+        self._ranks.from_first(publish)
+
+    def _write_small_files(self, partial: Path, state: dict[str, Any]) -> Iterator[Path]:
+        files = {
+            folders.STATE: json.dumps({"format": folders.FORMAT_VERSION, **state}, indent=1).encode(),
+            # These two make it a checkpoint that Megatron's own loader opens.
+            "metadata.json": json.dumps({"sharded_backend": "torch_dist", "sharded_backend_version": 1}).encode(),
+            "common.pt": _pickled({"iteration": state["step"], "checkpoint_version": 3.0}),
+            **{f"{folders.MODEL_FILES}/{name}": content for name, content in self._model_files.items()},
+        }
+        for name, content in files.items():
+            folders.write_durably(partial / name, content)
+            yield partial / name
+
+    @contextmanager
+    def _explained(self, folder: Path) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, CheckpointException) as error:
+            failures = error.failures if isinstance(error, CheckpointException) else {self._ranks.rank: (error,)}
+            rank, (cause, *_) = min(failures.items())
+            free = shutil.disk_usage(next(path for path in folder.parents if path.exists())).free
+            raise UserError(
+                f"rank {rank} could not write {folder}: {cause} ({free / 1e9:.1f} GB are free there). "
+                "Earlier checkpoints are intact: make room or fix the disk, then repeat the command."
+            ) from None
+
+
+def _pickled(value: Any) -> bytes:
+    torch.save(value, buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def _extra_states(arch: Architecture) -> dict[str, bytes]:
+    """Megatron's linear layers each expect a slot for FP8 scales, empty though it is."""
+    empty, blobs = _pickled([None]), {}
+    for spec in tensor_specs(arch):
+        for index in spec.indices() if spec.is_hidden_matrix else ():
+            place = "_".join(".".join(map(str, numbers)) for numbers in (index, spec.stack))
+            blobs[f"{spec.key.removesuffix('weight')}_extra_state/shard_{place}"] = empty
+    return blobs

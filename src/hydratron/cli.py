@@ -1,0 +1,54 @@
+"""The `hydratron` command. Each subcommand is the function `run` of the module of its name in commands/."""
+
+import argparse
+import importlib
+import sys
+from pathlib import Path
+from typing import Any
+
+from hydratron.training import app
+
+HYDRA_COMMANDS = {
+    "train": "train a model, as train.py does",
+    "prepare": "convert the corpus before training",
+}
+
+
+def main() -> None:
+    command = sys.argv[1] if len(sys.argv) > 1 else None
+    if command in HYDRA_COMMANDS:
+        del sys.argv[1]  # Hydra reads the rest
+        return app.main() if command == "train" else app.run_hydra(_load(command))
+    arguments = vars(_parser().parse_args())
+    with app.clean_errors():
+        _load(arguments.pop("command"))(**arguments)
+
+
+def _load(command: str) -> Any:
+    return importlib.import_module(f"hydratron.commands.{command}").run
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("hydratron", description="Train language models on Megatron-Core.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in HYDRA_COMMANDS.items():
+        commands.add_parser(name, help=f"{summary} (takes Hydra overrides)")
+
+    export = commands.add_parser("export", help="write a Hugging Face folder")
+    export.add_argument("run_dir", type=Path, help="a run, or one of its checkpoints")
+    export.add_argument("out_dir", type=Path, help="a new or empty folder")
+    export.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: float32, unless always bf16")
+
+    generate = commands.add_parser("generate", help="sample from a run")
+    generate.add_argument("run_dir", type=Path, help="a run, or one of its checkpoints")
+    generate.add_argument("prompt")
+    generate.add_argument("--max-tokens", type=int, default=100)
+    generate.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest token")
+    generate.add_argument("--seed", type=int, default=0)
+    generate.add_argument("--raw", action="store_true", help="leave out the tokenizer's chat template")
+
+    batch = commands.add_parser("batch", help="show the samples behind a step")
+    batch.add_argument("run_dir", type=Path)
+    batch.add_argument("step", type=int)
+    batch.add_argument("--full", action="store_true", help="show each sample whole")
+    return parser

@@ -1,0 +1,1 @@
+"""The commands other than `train`. Each imports what it needs when it runs."""

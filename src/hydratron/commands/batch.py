@@ -1,0 +1,31 @@
+"""hydratron batch: the samples behind a step, found by replaying the stream from the start before it."""
+
+from pathlib import Path
+
+from hydratron.config.schema import Config
+from hydratron.data import describe
+from hydratron.errors import UserError
+from hydratron.training.ingredients import gather_ingredients, model_folder
+from hydratron.training.run_folder import RunFolder
+
+PREVIEW = 300
+
+
+def run(run_dir: Path, step: int, full: bool) -> None:
+    starts = RunFolder(run_dir).read_record()["starts"]
+    if not starts:
+        raise UserError(f"{run_dir} is not a run's folder: it has no run.json")
+    start = next((start for start in reversed(starts) if start["step"] < step), starts[0])
+    cfg = Config.model_validate(start["config"])
+    if not start["step"] < step <= cfg.trainer.steps:
+        raise UserError(f"this run has the steps {starts[0]['step'] + 1} to {cfg.trainer.steps}, not {step}")
+    parts = gather_ingredients(cfg, model_folder(cfg, run_dir))
+    with parts.open_corpus(cfg) as corpus:
+        stream = corpus.stream(cfg.trainer.global_batch)
+        stream.load_state_dict(start["data"])
+        stream.skip(step - 1 - start["step"])
+        for sample in describe(stream, parts.tokenizer):
+            source = f" [{sample.source}]" if cfg.data.kind == "blend" else ""
+            print(f"sample {sample.index}{source}: {'; '.join(map(str, sample.origins))}")
+            shown = repr(sample.tokens if sample.text is None else sample.text)  # no raw terminal codes
+            print(f"  {shown if full or len(shown) <= PREVIEW else shown[:PREVIEW] + ' ...'}")

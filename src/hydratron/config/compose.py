@@ -1,0 +1,78 @@
+"""From Hydra's composed config to a checked `Config`."""
+
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from hydratron.config.schema import Config
+from hydratron.errors import UserError
+
+CONF_DIR = Path(__file__).parent.parent / "conf"
+
+
+def register_defaults() -> None:
+    """Make the schema's defaults the base of conf/config.yaml, so that every key can be overridden."""
+    ConfigStore.instance().store(name="schema", node=Config().model_dump())
+
+
+def compose(overrides: Sequence[str] = ()) -> Config:
+    """The config that these command-line overrides give."""
+    register_defaults()
+    with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+        return validate(hydra.compose("config", list(overrides)))
+
+
+def validate(composed: DictConfig) -> Config:
+    try:
+        values = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+        return Config.model_validate(values).absolute()
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    except ValidationError as error:
+        raise UserError(explain(error)) from None
+
+
+def explain(error: ValidationError, prefix: str = "") -> str:
+    lines = []
+    for problem in error.errors():
+        key = prefix + ".".join(map(str, problem["loc"]))
+        if problem["type"] == "extra_forbidden":
+            lines.append(unknown_key(key))
+        elif problem["type"] == "value_error":
+            lines.append(problem["msg"].removeprefix("Value error, "))
+        elif problem["type"] == "missing":
+            lines.append(f"{key} is missing")
+        else:
+            lines.append(f"{key}={problem['input']!r}: {problem['msg'].replace('Input', 'it')}")
+    return "\n".join(lines)
+
+
+def unknown_key(key: str) -> str:
+    known = [name for name, _ in flatten(Config().model_dump())]
+    return f"unknown key {key}.{did_you_mean(key, known)}"
+
+
+def did_you_mean(word: str, known: Sequence[str]) -> str:
+    return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(word, known, n=1))
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping) and value:
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
+    """For each dotted key whose value differs, "old -> new"."""
+    before, after = dict(flatten(old)), dict(flatten(new))
+    changed = (key for key in before | after if before.get(key) != after.get(key))
+    return {key: f"{before.get(key)} -> {after.get(key)}" for key in changed}

@@ -1,0 +1,125 @@
+"""Which ways of splitting a job over ranks are possible, and which are nearest to one that is not."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveInt
+
+from hydratron.config.schema import Config
+from hydratron.errors import UserError
+
+
+class Shape(BaseModel):
+    """The sizes that limit a layout, read from the fields of a transformers config."""
+
+    model_config = ConfigDict(strict=True, frozen=True)
+
+    hidden: PositiveInt = Field(validation_alias=AliasChoices("hidden_size", "n_embd"))
+    layers: PositiveInt = Field(validation_alias=AliasChoices("num_hidden_layers", "n_layer"))
+    heads: PositiveInt = Field(validation_alias=AliasChoices("num_attention_heads", "n_head"))
+    kv_heads: PositiveInt | None = Field(None, validation_alias="num_key_value_heads")
+    ffn: PositiveInt | None = Field(None, validation_alias=AliasChoices("intermediate_size", "n_inner"))
+    experts: int = Field(0, validation_alias=AliasChoices("num_local_experts", "num_experts"))
+
+
+@dataclass(frozen=True)
+class Layout:
+    world: int = 1
+    tp: int = 1
+    pp: int = 1
+    vpp: int = 1
+    cp: int = 1
+    ep: int = 1
+    sequence_parallel: bool = False
+
+    @property
+    def dp(self) -> int:
+        return self.world // (self.tp * self.pp * self.cp)
+
+    def stage_layers(self, layers: int) -> list[int]:
+        """Layers in each pipeline stage. Leftovers avoid the last stage, which also computes the loss."""
+        each, extra = divmod(layers, self.pp * self.vpp)
+        return [each + (stage < extra) for stage in range(self.pp * self.vpp)]
+
+    def micro_batches(self, global_batch: int) -> list[int]:
+        """The micro-batch sizes that work, ascending. Interleaving takes them in groups of `pp`."""
+        rows = global_batch // self.dp
+        return [size for size in divisors(rows) if self.vpp == 1 or rows // size % self.pp == 0]
+
+    def overrides(self) -> str:
+        sizes = {"tp": self.tp, "pp": self.pp, "vpp": self.vpp, "cp": self.cp, "ep": self.ep}
+        return " ".join(f"distributed.{name}={size}" for name, size in sizes.items())
+
+
+def divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
+
+
+def problems(
+    layout: Layout, shape: Shape, global_batch: int, micro_batch: int | None, seq_len: int | None
+) -> Iterator[str]:
+    tp, pp, vpp, cp, ep = layout.tp, layout.pp, layout.vpp, layout.cp, layout.ep
+    if (kv_heads := shape.kv_heads or shape.heads) % tp:
+        yield f"distributed.tp={tp} does not divide the model's {kv_heads} key-value heads"
+    elif shape.heads % (tp * cp):
+        yield f"tp x cp = {tp * cp} does not divide the model's {shape.heads} attention heads"
+    if not shape.experts and (shape.ffn or 4 * shape.hidden) % tp:
+        yield f"distributed.tp={tp} does not divide the model's MLP width {shape.ffn}"
+    if pp * vpp > shape.layers:
+        yield f"pp x vpp = {pp * vpp} stages are more than the model's {shape.layers} layers"
+    if vpp > 1 and pp == 1:
+        yield "distributed.vpp interleaves a pipeline, so it needs distributed.pp above 1"
+    if ep > 1 and not shape.experts:
+        yield f"distributed.ep={ep} needs a mixture of experts, and this model is dense"
+    elif shape.experts % ep:
+        yield f"distributed.ep={ep} does not divide the model's {shape.experts} experts"
+    if layout.sequence_parallel and tp == 1:
+        yield "distributed.sequence_parallel needs distributed.tp above 1"
+    if shape.experts and tp > 1 and not layout.sequence_parallel:
+        yield "a mixture of experts with distributed.tp needs distributed.sequence_parallel"
+    if seq_len and seq_len % (cuts := cp * (tp if layout.sequence_parallel else 1)):
+        yield f"data.seq_len={seq_len} cannot be cut into {cuts} equal parts for context or sequence parallelism"
+    if layout.world % (needed := math.lcm(tp * pp * cp, ep * pp)):
+        yield f"this layout needs a multiple of {needed} ranks (distributed.nproc={needed}), not {layout.world}"
+    elif global_batch % layout.dp:
+        yield f"trainer.global_batch={global_batch} does not divide among {layout.dp} data-parallel ranks"
+    elif not (sizes := layout.micro_batches(global_batch)):
+        yield f"interleaving needs trainer.global_batch to be a multiple of dp x pp = {layout.dp * pp}"
+    elif micro_batch and micro_batch not in sizes:
+        yield f"trainer.micro_batch={micro_batch} does not fit a global batch of {global_batch}; {sizes} do"
+
+
+def possible_layouts(world: int, shape: Shape, global_batch: int, seq_len: int | None) -> Iterator[Layout]:
+    sizes = divisors(world)
+    for tp, pp, cp, ep, vpp in itertools.product(sizes, sizes, sizes, sizes, (1, 2, 4)):
+        layout = Layout(world, tp, pp, vpp, cp, ep, _wants_sequence_parallel(tp, cp, shape, seq_len))
+        if not any(problems(layout, shape, global_batch, None, seq_len)):
+            yield layout
+
+
+def choose_layout(cfg: Config, shape: Shape, world: int, seq_len: int | None) -> Layout:
+    """The layout that the config asks for, or an error with the nearest ones that work."""
+    asked, batch = cfg.distributed, cfg.trainer.global_batch
+    layout = Layout(world, asked.tp, asked.pp, asked.vpp, asked.cp, asked.ep, bool(asked.sequence_parallel))
+    if asked.sequence_parallel is None:
+        wanted = _wants_sequence_parallel(asked.tp, asked.cp, shape, seq_len)
+        layout = replace(layout, sequence_parallel=wanted)
+    found = list(problems(layout, shape, batch, cfg.trainer.micro_batch, seq_len))
+    if not found:
+        return layout
+
+    def distance(other: Layout) -> float:
+        axes = ("tp", "pp", "vpp", "cp", "ep", "dp")
+        return sum(abs(math.log(getattr(other, axis) / max(getattr(layout, axis), 1))) for axis in axes)
+
+    nearest = sorted(possible_layouts(world, shape, batch, seq_len), key=distance)[:3]
+    if nearest and distance(nearest[0]):
+        found.append(f"The nearest layouts that work on {world} rank{'s' * (world > 1)}:")
+        found += [f"  {other.overrides()}" for other in nearest]
+    raise UserError("\n".join(found))
+
+
+def _wants_sequence_parallel(tp: int, cp: int, shape: Shape, seq_len: int | None) -> bool:
+    return tp > 1 and (shape.experts > 0 or (seq_len or 0) % (tp * cp) == 0)

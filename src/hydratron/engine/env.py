@@ -1,0 +1,55 @@
+"""Prepare a process for training: environment variables, library patches and CPU support.
+
+Each step recognises its own work on the patched object and keeps no flag of its own. So a second call
+changes nothing, even after this module was reloaded, and a call that failed half-way can be repeated.
+"""
+
+import importlib
+import logging
+import os
+import sys
+import threading
+import warnings
+
+ENVIRONMENT = {
+    # Megatron overlaps communication with computation by relying on kernels starting in launch order.
+    "CUDA_DEVICE_MAX_CONNECTIONS": "1",
+    "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+    "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
+}
+
+_MEGATRON_MODULES = ("models.gpt", "distributed", "optimizer", "pipeline_parallel")
+
+# Kept on `sys` so that every copy of this module shares it.
+_LOCK = vars(sys).setdefault("_hydratron_init_lock", threading.RLock())
+
+
+def init_env() -> None:
+    """Safe to call any number of times, from any thread. Variables that are already set are kept."""
+    with _LOCK:
+        set_variables()
+        import_megatron()
+
+        import torch
+
+        from hydratron.engine import cpu, reader
+
+        reader.install()
+        if not torch.cuda.is_available():
+            cpu.install()
+
+
+def set_variables() -> None:
+    for name, value in ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+
+
+def import_megatron() -> None:
+    """Import Megatron-Core without its warnings about optional libraries, none of which are needed."""
+    logging.getLogger("megatron").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module=r"megatron\.")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for module in _MEGATRON_MODULES:
+            importlib.import_module(f"megatron.core.{module}")

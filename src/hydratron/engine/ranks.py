@@ -1,0 +1,112 @@
+"""This process's place in the job: its device, its process groups, and talk between hosts."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+
+from hydratron.config.layout import Layout
+from hydratron.errors import UserError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    world: int
+    device: torch.device
+    timeout: timedelta
+    hosts: Any  # a gloo group of all ranks: using it never waits for a GPU
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self.world == 1:
+            return [value]
+        values: list[Any] = [None] * self.world
+        dist.all_gather_object(values, value, group=self.hosts)
+        return values
+
+    def largest(self, value: int) -> int:
+        values = torch.tensor([value])
+        if self.world > 1:
+            dist.all_reduce(values, dist.ReduceOp.MAX, group=self.hosts)
+        return int(values)
+
+    def together(self, action: Callable[[], T]) -> list[T]:
+        """Run `action` everywhere and return all results. One rank's `UserError` is raised on all."""
+        outcome: T | UserError
+        try:
+            outcome = action()
+        except UserError as error:
+            outcome = UserError(str(error))
+        results = []
+        for result in self.gather(outcome):
+            if isinstance(result, UserError):
+                raise result
+            results.append(result)
+        return results
+
+    def from_first(self, action: Callable[[], T]) -> T:
+        """Run `action` on rank 0 and give everyone its result."""
+        return self.together(lambda: action() if self.rank == 0 else None)[0]  # type: ignore[return-value]
+
+
+@contextmanager
+def joined(timeout: float, store: dist.Store | None = None) -> Iterator[Ranks]:
+    """Join the ranks that the environment describes, through `store` or else at MASTER_ADDR."""
+    rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    device = _claim_device(int(os.environ.get("LOCAL_RANK", 0)))
+    _share_cores(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) == world and sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # one machine needs no port open to the network
+    # Longer than the watchdog's limit, whose report says more than a collective's.
+    patience = timedelta(seconds=timeout + 60)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    store = store or (dist.HashStore() if world == 1 else None)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=patience)
+    try:
+        yield Ranks(rank, world, device, patience, dist.new_group(backend="gloo", timeout=patience))
+    except BaseException:
+        if world == 1:  # with peers, tearing down could wait for ever; the process is about to end anyway
+            _leave()
+        raise
+    _leave()
+
+
+def split_into_groups(layout: Layout, ranks: Ranks) -> None:
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        virtual_pipeline_model_parallel_size=layout.vpp if layout.vpp > 1 else None,
+        context_parallel_size=layout.cp,
+        expert_model_parallel_size=layout.ep,
+        expert_tensor_parallel_size=1,
+        distributed_timeout_minutes=int(ranks.timeout.total_seconds() // 60) + 1,
+    )
+
+
+def _leave() -> None:
+    parallel_state.destroy_model_parallel()
+    dist.destroy_process_group()
+
+
+def _claim_device(local_rank: int) -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    if local_rank >= (count := torch.cuda.device_count()):
+        raise UserError(f"there are more ranks on this machine than its {count} GPUs; lower distributed.nproc")
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+def _share_cores(local_ranks: int) -> None:
+    if local_ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))

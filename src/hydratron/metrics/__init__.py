@@ -1,0 +1,1 @@
+"""Timers, throughput and where the numbers go. Nothing here imports Megatron."""

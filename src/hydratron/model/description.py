@@ -1,0 +1,171 @@
+"""From the `model` section of the config to a checked transformers config, for presets and the hub alike."""
+
+import json
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from hydratron.config.compose import did_you_mean, explain
+from hydratron.config.layout import Shape
+from hydratron.config.schema import ModelConfig
+from hydratron.errors import UserError
+from hydratron.model.architecture import Architecture
+from hydratron.model.families import Family, family_of
+
+ACTIVATIONS = ("silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+# Fields of any family that leave the computation as it is.
+GENERAL_FIELDS = frozenset({"model_type", "bos_token_id", "eos_token_id", "pad_token_id", "use_cache"})
+SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+
+
+@dataclass(frozen=True)
+class Description:
+    config: Any  # a transformers config
+    family: Family
+    arch: Architecture
+
+    @property
+    def shape(self) -> Shape:
+        return Shape.model_validate(self.config.to_dict())
+
+    def identity(self) -> dict[str, Any]:
+        """All that decides what the weights mean."""
+        fields = {"model_type": self.config.model_type, **asdict(self.arch)}
+        del fields["init_std"]
+        return json.loads(json.dumps(fields))
+
+
+def preset_shape(cfg: ModelConfig) -> Shape | None:
+    """Check a preset's fields without importing transformers, which takes seconds."""
+    if cfg.kind != "preset":
+        return None
+    _check_overrides(cfg.config, family_of(cfg.config.get("model_type")))
+    try:
+        shape = Shape.model_validate(cfg.config)
+    except ValidationError as error:
+        raise UserError(explain(error, prefix="model.config.")) from None
+    _check_heads(shape.heads, shape.kv_heads or shape.heads)
+    return shape
+
+
+def fetch(path: str, patterns: list[str]) -> Path:
+    """A model's folder. From the hub, only the top-level files that match are downloaded."""
+    if Path(path).is_dir():
+        return Path(path)
+    if Path(path).exists() or path.startswith(("/", ".", "~")) or path.count("/") > 1:
+        raise UserError(f"model.path={path} is not a folder; name the one that holds config.json")
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    try:
+        with disable_progress_bars() if patterns is SMALL_FILES else nullcontext():
+            return Path(snapshot_download(path, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:  # the hub's client raises many kinds, with no common base
+        reason = str(error).strip().splitlines()[0]
+        raise UserError(
+            f"model.path={path} is neither a folder nor a model that the hub serves to you ({reason}). "
+            "Check the spelling, and use `hf auth login` for a gated model."
+        ) from None
+
+
+def describe(cfg: ModelConfig, folder: Path | None, vocab_size: int | None = None) -> Description:
+    """`folder` holds config.json, and is None for a preset."""
+    fields = _read_config(folder / "config.json") if folder else {}
+    model_type = fields.get("model_type", cfg.config.get("model_type"))
+    family = family_of(model_type)
+    _check_overrides(cfg.config, family)
+    if "quantization_config" in fields:
+        raise UserError(f"{cfg.path} is quantized, which cannot be trained; use the full-precision model")
+    fields |= cfg.config
+    if "rope_parameters" in cfg.config:
+        fields.pop("rope_scaling", None)  # transformers would prefer this older spelling
+    if vocab_size:
+        fields["vocab_size"] = vocab_size
+    if fields.pop("model_type") != model_type:
+        raise UserError(f"model.config.model_type cannot change {cfg.path}, which is {model_type}")
+
+    from transformers import CONFIG_MAPPING
+
+    try:
+        config = CONFIG_MAPPING[model_type](**fields)
+    except Exception as error:  # transformers validates with exceptions of its own
+        raise UserError(f"the model's config is not valid: {' '.join(str(error).split())}") from None
+    _check_fields(config, family)
+    arch = family.describe(config)
+    _check_architecture(arch)
+    return Description(config, family, arch)
+
+
+def dropout_fields(config: Any) -> dict[str, float]:
+    return {name: rate for name, rate in config.to_dict().items() if _is_dropout(name) and rate}
+
+
+def balance_coefficient(cfg: ModelConfig, config: Any) -> float:
+    """transformers leaves a pretrained router alone unless its config asks for the router's logits."""
+    if not hasattr(config, "router_aux_loss_coef"):
+        if cfg.aux_loss:
+            raise UserError("model.aux_loss balances experts, and this model has none")
+        return 0.0
+    if cfg.aux_loss is not None:
+        return cfg.aux_loss
+    return config.router_aux_loss_coef if config.output_router_logits or not cfg.pretrained else 0.0
+
+
+def _is_dropout(name: str) -> bool:
+    return name.endswith(("_pdrop", "_dropout"))
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        fields = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"{path.parent} has no config.json, so it is not a transformers model") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise UserError(f"{path} must hold a JSON object")
+    return fields
+
+
+def _check_overrides(overrides: dict[str, Any], family: Family) -> None:
+    for name, value in overrides.items():
+        if _is_dropout(name):
+            if value:
+                raise UserError(f"model.config.{name}: dropout would make results depend on the layout; use 0")
+        elif name not in family.fields | GENERAL_FIELDS:
+            hint = did_you_mean(name, sorted(family.fields))
+            raise UserError(f"unknown or unsupported key model.config.{name}.{hint}")
+
+
+def _check_fields(config: Any, family: Family) -> None:
+    from transformers import PretrainedConfig
+
+    known = family.fields | family.irrelevant | GENERAL_FIELDS | set(PretrainedConfig().to_dict())
+    for name, default in type(config)().to_dict().items():
+        if name not in known and not _is_dropout(name) and getattr(config, name) != default:
+            raise UserError(f"the config field {name}={getattr(config, name)} is not supported, only {default}")
+
+
+def _check_heads(heads: int, kv_heads: int) -> None:
+    if heads % kv_heads:
+        raise UserError(f"num_key_value_heads={kv_heads} does not divide num_attention_heads={heads}")
+
+
+def _check_architecture(arch: Architecture) -> None:
+    _check_heads(arch.heads, arch.kv_heads)
+    if arch.activation not in ACTIVATIONS:
+        raise UserError(f"the activation {arch.activation!r} is not supported; these are: {ACTIVATIONS}")
+    if arch.experts and not 1 <= arch.top_k <= arch.experts:
+        raise UserError(f"num_experts_per_tok={arch.top_k} must be between 1 and the {arch.experts} experts")
+    if arch.rope is None:
+        return
+    if arch.rope["rope_type"] not in ROPE_TYPES:
+        raise UserError(f"rope_type={arch.rope['rope_type']!r} is not supported; these are: {ROPE_TYPES}")
+    if arch.rope.get("partial_rotary_factor", 1) != 1:
+        raise UserError("the config field partial_rotary_factor is not supported")
+    if arch.head_dim % 2:
+        raise UserError(f"rotary positions need an even head size, not {arch.head_dim}")

@@ -1,0 +1,9 @@
+"""Mistral: Llama with a sliding window."""
+
+from hydratron.model.families import Family, llama
+
+FAMILY = Family(
+    lambda config: llama.llama_like(config, config.sliding_window),
+    llama.FIELDS | {"sliding_window"},
+    llama.MODULES,
+)

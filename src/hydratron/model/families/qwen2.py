@@ -1,0 +1,19 @@
+"""Qwen2: Llama with a bias on queries, keys and values, and a sliding window in chosen layers."""
+
+from dataclasses import replace
+from typing import Any
+
+from hydratron.model.architecture import Architecture
+from hydratron.model.families import Family, llama
+
+
+def describe(config: Any) -> Architecture:
+    windows = (config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types)
+    return replace(llama.llama_like(config), qkv_bias=True, windows=tuple(windows))
+
+
+FAMILY = Family(
+    describe,
+    llama.FIELDS | {"use_sliding_window", "sliding_window", "max_window_layers", "layer_types"},
+    llama.MODULES,
+)

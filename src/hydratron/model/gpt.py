@@ -1,0 +1,130 @@
+"""Megatron's `GPTModel` with the tuned layer and loss, cut into this rank's pipeline chunks."""
+
+from typing import Any
+
+import torch
+from megatron.core import parallel_state as mpu
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import MegatronModule, ModuleSpec, TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from megatron.core.transformer.transformer_layer import BaseTransformerLayer
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from hydratron.config.layout import Layout
+from hydratron.engine import cpu, releases
+from hydratron.model.architecture import Architecture
+from hydratron.model.attention import Attention, rotation_tables
+from hydratron.model.blocks import Blueprint, Mlp, Norm
+from hydratron.model.experts import MixtureOfExperts
+from hydratron.model.inputs import MicroBatch, context_slice
+from hydratron.model.loss import OutputLoss
+
+
+class Layer(MegatronModule, BaseTransformerLayer):
+    def __init__(self, config: Any, blueprint: Blueprint, index: int, **_: Any) -> None:
+        super().__init__(config)
+        arch = blueprint.arch
+        self.layer_number, self.recompute = index + 1, blueprint.recompute
+        self.input_layernorm = Norm(config, arch.hidden, arch.norm_eps)
+        self.self_attention = Attention(config, blueprint, arch.windows[index])
+        self.pre_mlp_layernorm = Norm(config, arch.hidden, arch.norm_eps)
+        self.mlp = MixtureOfExperts(config, blueprint, index + 1) if arch.experts else Mlp(config, blueprint)
+
+    def forward(self, hidden_states: Tensor, attention_mask: MicroBatch, **_: Any) -> tuple[Tensor, None]:
+        """Megatron's block hands each layer the mask untouched, so the micro-batch travels in its place."""
+        if self.recompute and self.training:
+            options = {"use_reentrant": False, "preserve_rng_state": False}
+            return checkpoint(self._compute, hidden_states, attention_mask, **options), None  # type: ignore[arg-type]
+        return self._compute(hidden_states, attention_mask), None
+
+    def _compute(self, x: Tensor, batch: MicroBatch) -> Tensor:
+        x = x + self.self_attention(self.input_layernorm(x), batch)
+        return x + self.mlp(self.pre_mlp_layernorm(x), batch)
+
+
+class Gpt(GPTModel):
+    """Returns the summed loss on the last pipeline stage, and hidden states before it."""
+
+    rotation: tuple[Tensor, ...] = ()
+
+    def forward(self, batch: MicroBatch) -> Tensor:
+        hidden = None
+        if self.pre_process:
+            positions = batch.positions[context_slice(len(batch.positions))].T.expand_as(batch.tokens)
+            hidden = self.embedding(input_ids=batch.tokens, position_ids=positions)
+        if self.rotation:
+            cos, sin = (table[batch.positions].unsqueeze(2) for table in self.rotation)
+            batch.rotation = cos, sin
+        hidden = self.decoder(hidden_states=hidden, attention_mask=batch)
+        if not self.post_process:
+            return hidden
+        own = self.output_layer.weight
+        return self.output_layer(hidden, self.shared_embedding_or_output_weight() if own is None else own, batch)
+
+
+def build_chunks(
+    blueprint: Blueprint, hf_config: Any, layout: Layout, seq_len: int, dtype: torch.dtype, device: torch.device
+) -> list[Gpt]:
+    """This rank's parts of the model. Their weights are still to be filled in."""
+    arch = blueprint.arch
+    config = megatron_config(arch, layout, dtype)
+    depths = layout.stage_layers(arch.layers)
+    tables = rotation_tables(hf_config, arch.head_dim, seq_len) if arch.rope else ()
+    rotation = tuple(table.to(device, dtype) for table in tables)
+    chunks = []
+    for number in range(layout.vpp):
+        stage = number * layout.pp + mpu.get_pipeline_model_parallel_rank()
+        indices = range(sum(depths[:stage]), sum(depths[: stage + 1]))
+        layers = [ModuleSpec(Layer, params={"blueprint": blueprint, "index": index}) for index in indices]
+        with cpu.constructing():
+            chunk = Gpt(
+                config=config,
+                transformer_layer_spec=TransformerBlockSubmodules(layer_specs=layers, layer_norm=Norm),
+                vocab_size=arch.padded_vocab(layout.tp),
+                max_sequence_length=arch.max_positions,
+                pre_process=stage == 0,
+                post_process=stage == len(depths) - 1,
+                share_embeddings_and_output_weights=arch.tied,
+                position_embedding_type="none" if arch.rope else "learned_absolute",
+                **releases.virtual_stage_arguments(GPTModel, layout, number),
+            )
+        if chunk.post_process:
+            chunk.output_layer = OutputLoss(config, blueprint, chunk.output_layer.weight)
+        chunk.rotation = rotation
+        chunks.append(chunk.to(device, dtype))
+    return chunks
+
+
+def megatron_config(arch: Architecture, layout: Layout, dtype: torch.dtype) -> TransformerConfig:
+    interleaved = layout.vpp > 1
+    config = TransformerConfig(
+        num_layers=arch.layers,
+        hidden_size=arch.hidden,
+        ffn_hidden_size=arch.ffn,
+        num_attention_heads=arch.heads,
+        num_query_groups=arch.kv_heads,
+        kv_channels=arch.head_dim,
+        normalization="RMSNorm" if arch.rms_norm else "LayerNorm",
+        layernorm_epsilon=arch.norm_eps,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        perform_initialization=False,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        virtual_pipeline_model_parallel_size=layout.vpp if interleaved else None,
+        context_parallel_size=layout.cp,
+        sequence_parallel=layout.sequence_parallel,
+        # Gradients are then plain sums over tokens, and not means over micro-batches or ranks.
+        calculate_per_token_loss=True,
+        # Batched messages between two interleaved stages could be matched in the wrong order.
+        overlap_p2p_comm=interleaved,
+        batch_p2p_comm=not interleaved,
+        batch_p2p_sync=False,
+        **releases.pipeline_fields(layout, arch.layers),
+    )
+    config.expert_model_parallel_size = layout.ep  # the constructor would ask for Megatron's own expert layers
+    return config

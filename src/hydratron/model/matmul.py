@@ -1,0 +1,68 @@
+"""Matrix products: the fastest library for the device, and weight gradients added in place."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# torch sends fp32 products to MKL, which leaves most of an AMD core idle; oneDNN uses it all.
+_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias` for matrices, outside autograd."""
+    if _ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel():
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return F.linear(x, weight, bias)
+
+
+def add_weight_grad(total: Tensor, grad_output: Tensor, x: Tensor) -> None:
+    total.add_(project(grad_output.T, x.T))
+
+
+def already_added(weight: Any) -> Tensor:
+    """The gradient to give autograd for a weight whose real one went straight into `main_grad`."""
+    weight.grad_added_to_main_grad = True
+    return torch.empty_like(weight)  # never read, but its arrival tells Megatron that the weight is done
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.weight = weight
+        return project(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        add_weight_grad(ctx.weight.main_grad, grad, *ctx.saved_tensors)
+        grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
+        return project(grad, ctx.weight.T), already_added(ctx.weight), grad_bias
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return _Linear.apply(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
+
+
+class _GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, counts: list[int]) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.weight, ctx.counts = weight, counts
+        return torch.cat([project(*pair) for pair in zip(x.split(counts), weight, strict=True)])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        weight, grads = ctx.weight, grad.split(ctx.counts)
+        for group in zip(weight.main_grad, grads, ctx.saved_tensors[0].split(ctx.counts), strict=True):
+            add_weight_grad(*group)
+        grad_x = torch.cat([project(*pair) for pair in zip(grads, weight.mT, strict=True)])
+        return grad_x, already_added(weight), None
+
+
+def grouped_linear(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    """The first `counts[0]` rows of `x` through `weight[0]`, the next `counts[1]` through `weight[1]`, ..."""
+    if x.is_cuda and x.dtype == torch.bfloat16 and not any(size % 8 for size in weight.shape[1:]):
+        return F.grouped_mm(x, weight.mT, offs=counts.cumsum(0, dtype=torch.int32))  # counts stay on the GPU
+    return _GroupedLinear.apply(x, weight, counts.tolist())

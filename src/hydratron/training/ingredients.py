@@ -1,0 +1,66 @@
+"""The model's description, the tokenizer and the corpus, each of which depends on the others."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydratron.checkpoint.folder import MODEL_FILES, list_checkpoints
+from hydratron.config.schema import Config
+from hydratron.data import Corpus, load_tokenizer, needs_tokenizer
+from hydratron.errors import UserError
+from hydratron.model.description import SMALL_FILES, Description, describe, fetch
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+@dataclass(frozen=True)
+class Ingredients:
+    model: Description
+    source: Path | None  # the folder of a transformers model
+    tokenizer: Any
+
+    def open_corpus(self, cfg: Config) -> Corpus:
+        arch = self.model.arch
+        corpus = Corpus(cfg.data, tokenizer=self.tokenizer, vocab_size=arch.vocab, seed=cfg.seed)
+        if corpus.seq_len > arch.max_positions and arch.rope is None:
+            corpus.close()
+            raise UserError(
+                f"rows of {corpus.seq_len} tokens exceed the model's {arch.max_positions} learned positions; "
+                f"set data.seq_len={arch.max_positions} or less"
+            )
+        return corpus
+
+
+def model_folder(cfg: Config, run_dir: Path | None = None) -> Path | None:
+    """Where a transformers model's config and tokenizer are. A run outlives its source, as checkpoints copy them."""
+    if cfg.model.path is None:
+        return None
+    try:
+        return fetch(cfg.model.path, SMALL_FILES)
+    except UserError:
+        if run_dir and (checkpoints := list_checkpoints(run_dir / "checkpoints")):
+            return checkpoints[0] / MODEL_FILES
+        raise
+
+
+def gather_ingredients(cfg: Config, source: Path | None) -> Ingredients:
+    name = cfg.data.tokenizer
+    if name is None and source and any((source / file).exists() for file in _TOKENIZER_FILES):
+        name = str(source)
+    if name is None and needs_tokenizer(cfg.data):
+        if not (name := cfg.model.tokenizer):
+            raise UserError(f"this data is text, and {cfg.model.path or 'the model'} has no tokenizer; set data.tokenizer")
+    tokenizer = load_tokenizer(name, cfg.data.cache_dir) if name else None
+
+    ids = max(tokenizer.get_vocab().values()) + 1 if tokenizer else 0
+    vocab = cfg.model.vocab_size
+    if source is None:
+        vocab = vocab or ids or cfg.model.config.get("vocab_size")
+    model = describe(cfg.model, source, vocab)
+    if ids > model.arch.vocab:
+        fix = "use the model's own tokenizer" if cfg.model.pretrained else f"set model.vocab_size={ids}"
+        raise UserError(f"the tokenizer has {ids} ids, but the model only {model.arch.vocab}; {fix}")
+    if source is None:  # a preset's config should name the tokens that it is trained with
+        for token in ("bos_token_id", "eos_token_id", "pad_token_id"):
+            setattr(model.config, token, cfg.model.config.get(token, getattr(tokenizer, token, None)))
+    return Ingredients(model, source, tokenizer)

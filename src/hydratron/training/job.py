@@ -1,0 +1,28 @@
+"""What is asked of a run, and how it ended. Both travel between processes."""
+
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hydratron.config.schema import Config
+
+
+@dataclass(frozen=True)
+class Job:
+    cfg: Config
+    run_dir: Path
+    name: str = "hydratron"
+    group: str | None = None  # the sweep
+    hydra_files: dict[str, str] = field(default_factory=dict)  # the contents of .hydra/
+    started: float = field(default_factory=time.time)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    step: int
+    val_loss: float | None  # the latest
+    interrupted: bool = False  # by a signal or the time limit
+
+
+class RankFailed(Exception):
+    """A rank crashed. The message holds its traceback, so this exception's own is of no interest."""

@@ -1,0 +1,60 @@
+"""A run's folder: its lock, its identity, and the record of each start."""
+
+import fcntl
+import json
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hydratron.checkpoint.folder import write_durably
+from hydratron.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints, self.metrics = path / "checkpoints", path / "metrics.jsonl"
+        self.log, self.trace, self._record = path / "train.log", path / "trace.json", path / "run.json"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The kernel holds the lock for this process, so a killed job leaves none behind."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            file = (self.path / ".lock").open("a")
+        except OSError as error:
+            raise UserError(f"run_dir={self.path} cannot be written: {error.strerror}") from None
+        with file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(f"another job is using {self.path}; wait for it, or name another run_dir") from None
+            try:
+                yield
+            finally:
+                if [path.name for path in self.path.iterdir()] == [".lock"]:  # refused before it began
+                    (self.path / ".lock").unlink()
+
+    def read_record(self) -> dict[str, Any]:
+        """`id` is also the wandb run's. Each of `starts` holds the step, config and data position."""
+        if not self._record.exists():
+            if self.metrics.exists() and not self.checkpoints.exists():
+                raise UserError(f"{self.metrics} was not written by Hydratron; name another run_dir")
+            return {"format": FORMAT_VERSION, "id": secrets.token_hex(6), "starts": []}
+        try:
+            record = json.loads(self._record.read_bytes())
+        except ValueError:
+            raise UserError(f"{self._record} is damaged; move it away to go on from the checkpoints") from None
+        if record["format"] != FORMAT_VERSION:
+            raise UserError(f"{self.path} has format {record['format']}, which needs a newer Hydratron")
+        return record
+
+    def record_start(self, record: dict[str, Any], start: dict[str, Any], hydra_files: dict[str, str]) -> None:
+        starts = [earlier for earlier in record["starts"] if earlier["step"] < start["step"]] + [start]
+        write_durably(self._record, json.dumps(record | {"starts": starts}, indent=1).encode())
+        for name, text in hydra_files.items():
+            write_durably(self.path / ".hydra" / name, text.encode())

@@ -1,0 +1,90 @@
+"""Ending a run early: on a signal, at a time limit, or because it is stuck."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from hydratron.metrics.timers import Timers
+
+log = logging.getLogger(__name__)
+
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+TIME_LIMIT = 255  # a reason to stop, beside the signals' numbers
+STUCK = 124  # an exit status, as the `timeout` command's
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.reason = 0
+        self._interrupts = 0
+
+    def _on_signal(self, number: int, _: Any) -> None:
+        self._interrupts += number == signal.SIGINT
+        if self._interrupts > 1:
+            raise KeyboardInterrupt
+        self.reason = number
+
+
+@contextmanager
+def catching_signals() -> Iterator[StopRequest]:
+    """A signal only asks to stop. A second Ctrl-C stops at once."""
+    request = StopRequest()
+    before = {number: signal.signal(number, request._on_signal) for number in SIGNALS}
+    mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)  # the launcher starts ranks with them held back
+    try:
+        yield request
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_IGN if number in mask else handler)
+
+
+def exit_now(status: int) -> NoReturn:
+    """An ordinary exit would wait for threads that are waiting for other ranks."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def reason_name(reason: int) -> str:
+    return "trainer.time_limit" if reason == TIME_LIMIT else signal.Signals(reason).name
+
+
+@contextmanager
+def watchdog(timers: Timers, timeout: float, rank: int) -> Iterator[None]:
+    """End this process, with every thread's stack, when no phase starts or ends for `timeout` seconds."""
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(min(timeout / 10, 1.0)):
+            if time.monotonic() - timers.last_change > timeout:
+                log.error(
+                    "rank %d is stuck: %g s in the phase %r (distributed.timeout). Its stacks:\n%s",
+                    *(rank, timeout, timers.current, _stacks()),
+                )
+                time.sleep(3)  # the other ranks report too, before this exit ends them
+                exit_now(STUCK)
+
+    timers.last_change = time.monotonic()
+    threading.Thread(target=watch, name="watchdog", daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def _stacks() -> str:
+    frames = sys._current_frames()
+    threads = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
+    return "".join(
+        f"thread {thread.name}:\n{''.join(traceback.format_stack(frames[thread.ident], limit=12))}"
+        for thread in threads
+        if thread.ident in frames
+    )
