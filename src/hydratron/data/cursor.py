@@ -6,6 +6,7 @@ epoch, the window's first shard, the tokens borrowed from it, and the rows taken
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -110,8 +111,9 @@ class Cursor:
         coming = self._order(self.epoch)[self.shard :][:_PROBED]
         samples = None
         if not any(shard.remote for shard in coming):
-            self._probes = {shard.url: self._probes.get(shard.url) or probe(shard) for shard in coming}
-            samples = seal((names[url], digest) for url, digest in self._probes.items())
+            with suppress(OSError):  # a shard that went missing is reported when needed, not by a checkpoint
+                self._probes = {shard.url: self._probes.get(shard.url) or probe(shard) for shard in coming}
+                samples = seal((names[url], digest) for url, digest in self._probes.items())
         return {"samples": samples, "tokens": seal((names[e.shard.url], e.digest) for e in entries)}
 
     def state_dict(self) -> dict[str, Any]:

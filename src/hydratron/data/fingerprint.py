@@ -12,7 +12,6 @@ from pathlib import Path
 import xxhash
 
 from hydratron.data.shard import Shard
-from hydratron.errors import UserError
 
 _PRIME = 2**61 - 1
 _PROBE = 1 << 16  # bytes
@@ -51,11 +50,8 @@ def relative_names(shards: list[Shard]) -> list[str]:
 def probe(shard: Shard) -> str:
     """A digest of a local file's start, middle and end."""
     digest = xxhash.xxh3_64()
-    try:
-        with Path(shard.url).open("rb") as file:
-            for start in (0, shard.size // 2 - _PROBE // 2, shard.size - _PROBE):
-                file.seek(max(0, start))
-                digest.update(file.read(_PROBE))
-    except OSError as error:
-        raise UserError(f"{shard.label} cannot be read: {error.strerror}.") from None
+    with Path(shard.url).open("rb") as file:
+        for start in (0, shard.size // 2 - _PROBE // 2, shard.size - _PROBE):
+            file.seek(max(0, start))
+            digest.update(file.read(_PROBE))
     return digest.hexdigest()

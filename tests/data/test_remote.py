@@ -1,0 +1,97 @@
+import base64
+import gzip
+import json
+import os
+import pickle
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from hydratron.data import describe, prepare
+from hydratron.errors import UserError
+from tests.data.corpora import numbered_rows, packed, take, write_falcon
+
+
+class Handler(SimpleHTTPRequestHandler):
+    """Serves a folder to those who know the password or the token."""
+
+    def send_head(self):
+        password = "Basic " + base64.b64encode(b"reader:sesame").decode()
+        if self.headers["Authorization"] != password and not self.path.endswith("?token=sesame"):
+            return self.send_error(403)
+        if self.command == "GET":
+            self.server.downloads.append(self.path)
+        return super().send_head()
+
+    def send_header(self, name, value):
+        if name not in self.server.withheld:
+            super().send_header(name, value)
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def server(tmp_path):
+    folder = tmp_path / "served"
+    write_falcon(folder, [2, 3, 1])
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
+        server.folder, server.downloads, server.withheld = folder, [], ()
+        server.host = f"127.0.0.1:{server.server_port}"
+        server.url = f"http://reader:sesame@{server.host}"
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("url", ["http://reader:sesame@{}/meta.json", "http://{}/meta.json?token=sesame"])
+def test_a_remote_corpus_equals_the_local_one_and_keeps_its_secret(tmp_path, server, open_corpus, url):
+    (server.folder / "meta.json").write_text('["00.parquet", "01.pkl", "02.pkl"]')
+    local = open_corpus("falcon", server.folder / "meta.json").stream(2)
+    local.skip(1)
+    for _ in range(2):
+        remote = open_corpus("falcon", url.format(server.host)).stream(2)
+        remote.load_state_dict(local.state_dict())
+        assert take(remote, 3) == take(local, 3)
+    assert sum(path.startswith("/01.pkl") for path in server.downloads) == 1
+    assert "sesame" not in json.dumps(remote.state_dict()) + repr(describe(remote))
+    for path in (tmp_path / ".cache").rglob("*"):
+        assert "sesame" not in path.name and (path.is_dir() or b"sesame" not in path.read_bytes())
+
+
+def test_a_remote_file_folder_and_glob(server, open_corpus, tokenizer):
+    (server.folder / "text").mkdir()
+    (server.folder / "text/a.txt.gz").write_bytes(gzip.compress(b"Some words from far away."))
+    for path in ("text/a.txt.gz", "text", "text/", "text/*.gz"):
+        corpus = open_corpus("text", f"{server.url}/{path}", tokenizer=tokenizer, seq_len=4, shuffle=False)
+        assert take(corpus.stream(1), 1) == [packed(tokenizer, ["Some words from far away."])[:4]]
+
+
+@pytest.mark.parametrize("withheld", [(), ("Last-Modified",)])
+def test_a_changed_remote_file_misses_the_cache(server, open_corpus, withheld):
+    server.withheld = withheld
+    os.utime(server.folder / "00.pkl", (0, 0))
+    prepare(open_corpus("falcon", f"{server.url}/meta.json"))
+    (server.folder / "00.pkl").write_bytes(pickle.dumps(numbered_rows(7, 2)))
+    corpus = open_corpus("falcon", f"{server.url}/meta.json", shuffle=False)
+    assert take(corpus.stream(2), 1) == numbered_rows(7, 2)
+
+
+def test_errors_name_the_file_without_the_credentials(server, open_corpus):
+    corpus = open_corpus("falcon", f"{server.url}/meta.json", seq_len=4)
+    (server.folder / "01.pkl").unlink()
+    attempts = {
+        r"01\.pkl could not be downloaded": lambda: next(corpus.stream(1)),
+        r"01\.pkl is missing": lambda: open_corpus("falcon", f"{server.url}/meta.json"),
+        r"a\.npy cannot be read.*403": lambda: open_corpus("tokens", f"http://{server.host}/a.npy?x=sesame"),
+        r"meta\.json cannot be read.*403": lambda: open_corpus(
+            "falcon", f"http://a:sesame@{server.host}/meta.json"
+        ),
+        r"none\.txt does not exist": lambda: open_corpus("text", f"{server.url}/none.txt"),
+    }
+    for message, attempt in attempts.items():
+        with pytest.raises(UserError, match=f"{server.host}/{message}") as caught:
+            attempt()
+        assert "sesame" not in str(caught.value)

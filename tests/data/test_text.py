@@ -1,0 +1,194 @@
+import bz2
+import gzip
+import json
+import lzma
+import random
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
+from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
+
+from hydratron.data import describe, encoder, load_tokenizer, prepare
+from hydratron.data.formats import _records
+from hydratron.errors import UserError
+from tests.data.corpora import flat, packed, read_tokens, take, unpadded, write_jsonl
+
+TEXTS = ["One line.\nAnother, with a gap:\n\n", "Grüße\u2028aus 東京\x85 🙂", ' "quoted" ], [ ']
+RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
+LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+
+
+def parquet(**columns):
+    buffer = pa.BufferOutputStream()
+    pq.write_table(pa.table(columns), buffer, row_group_size=2)
+    return buffer.getvalue().to_pybytes()
+
+
+def zstd(data):
+    return pa.compress(data, "zstd", asbytes=True)
+
+
+def prose(words):
+    choices = [
+        "the",
+        "don't",
+        "3.14159",
+        "東京。",
+        "\n\n",
+        "  ",
+        "<|endoftext|>",
+        "self.value_of(x)",
+        "Über,",
+    ]
+    return " ".join(random.Random(0).choices(choices, k=words))
+
+
+CONTAINERS = {
+    "a.jsonl": LINES.encode(),
+    "windows.JSONL": ("\n" + LINES.replace("\n", "\r\n \r\n")).encode("utf-8-sig"),
+    "content.ndjson": LINES.replace('"text"', '"content"').rstrip().encode(),
+    "with-empty.jsonl": ('{"text": ""}\n' + LINES).encode(),
+    "list.json": json.dumps(RECORDS, indent=2).encode("utf-8-sig"),
+    "strings.json": json.dumps(TEXTS).encode(),
+    "lines.json.gz": gzip.compress(LINES.encode()),
+    "a.jsonl.BZ2": bz2.compress(LINES.encode()),
+    "a.jsonl.xz": lzma.compress(LINES.encode()),
+    "two-frames.jsonl.zst": zstd(LINES.encode()[:20]) + zstd(LINES.encode()[20:]),
+    "a.parquet": parquet(id=[1, 2, 3], content=TEXTS),
+    "a.parquet.gz": gzip.compress(parquet(text=TEXTS)),
+}
+
+
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_every_container_gives_the_tokens_of_transformers(tmp_path, tokenizer, monkeypatch, name):
+    monkeypatch.setattr(_records, "BLOCK", 7)  # so that values straddle blocks
+    (tmp_path / name).write_bytes(CONTAINERS[name])
+    assert read_tokens("text", tmp_path / name, tokenizer) == packed(tokenizer, TEXTS)
+
+
+def test_a_txt_file_is_one_document_whatever_its_line_ends(tmp_path, tokenizer):
+    (tmp_path / "a.TXT").write_bytes("".join(TEXTS).replace("\n", "\r\n").encode("utf-8-sig"))
+    assert read_tokens("text", tmp_path / "a.TXT", tokenizer) == packed(tokenizer, ["".join(TEXTS)])
+
+
+def llama_style(text):
+    """It marks the start of whatever it is given, so that cutting a document carelessly shows."""
+    backend = Tokenizer(models.BPE())
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    backend.pre_tokenizer = pre_tokenizers.Split("▁", "merged_with_next")
+    backend.train_from_iterator([text], trainers.BpeTrainer(vocab_size=60, show_progress=False))
+    backend.pre_tokenizer = None
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+
+
+@pytest.mark.parametrize("text", [prose(3000), prose(3000).replace(" ", "")], ids=["words", "no spaces"])
+def test_a_long_document_in_passages_has_the_tokens_of_the_whole(tmp_path, tokenizer, monkeypatch, text):
+    monkeypatch.setattr(encoder, "PASSAGE", 300)
+    monkeypatch.setattr(_records, "BLOCK", 1000)
+    (tmp_path / "a.txt").write_text(text, "utf-8")
+    for each in (tokenizer, llama_style(text), ByT5Tokenizer()):
+        assert read_tokens("text", tmp_path / "a.txt", each) == packed(each, [text])
+
+
+def test_large_ids_survive_and_leftover_truncation_is_ignored(tmp_path):
+    backend = Tokenizer(models.WordLevel({f"w{number}": number for number in range(70_000)}, "w1"))
+    backend.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="w0")
+    tokenizer("w2 w3 w4", truncation=True, max_length=2)
+    path = write_jsonl(tmp_path / "a.jsonl", ["w65535 w65536 w69999"], field="body")
+    assert read_tokens("text", path, tokenizer, field="body") == [65_535, 65_536, 69_999, 0]
+
+
+BAD = {
+    "a.jsonl": (b'{"text": "a"}\n\n{"text": "b\n', "line 3: not valid JSON"),
+    "field.jsonl": (
+        b'{"body": "a"}\n',
+        r"line 1: there is no field 'text' or 'content'.*'body'.*data\.field",
+    ),
+    "null.jsonl": (b'{"text": "a"}\n{"text": null}\n', "line 2, field 'text': expected text but found None"),
+    "surrogate.jsonl": (b'{"text": "a\\n\\ud800"}\n', "line 1: the text is not valid UTF-8"),
+    "long.jsonl": (b'{"text": "a"}\n{"text": "%s"}\n' % (b"a" * 2000), "line 2: a record is longer"),
+    "latin1.txt": (b"a\nb\ncaf\xe9\n", "line 3: the text is not valid UTF-8"),
+    "cut.json": (b'[\n{"text": "a"},\n{"text": "b"}', "line 3: not valid JSON"),
+    "comma.json": (b'[\n{"text": "a"},\n{"text":\n "b",,}\n]', "line 4: not valid JSON"),
+    "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-9], "could not be decompressed"),
+    "cut.jsonl.zst": (zstd(LINES.encode())[:-9], "could not be decompressed"),
+    "cut.parquet": (parquet(text=TEXTS)[:-9], "is cut off"),
+    "null.parquet": (parquet(text=["a", "b", None]), "row 2, field 'text'"),
+    "column.parquet": (parquet(body=TEXTS), "row 0: there is no field.*'body'"),
+}
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_bad_text_is_named_with_its_line(tmp_path, tokenizer, monkeypatch, name):
+    monkeypatch.setattr(_records, "MAX_RECORD", 1000)
+    (tmp_path / name).write_bytes(BAD[name][0])
+    with pytest.raises(UserError, match=rf"{name}.*{BAD[name][1]}"):
+        read_tokens("text", tmp_path / name, tokenizer)
+
+
+def test_a_single_small_file_has_its_end_held_out(tmp_path, open_corpus, tokenizer):
+    (tmp_path / "a.txt").write_text(prose(400), "utf-8")
+    tokens = packed(tokenizer, [prose(400)])
+    for seed, seq_len in [(0, 64), (1, 50)]:
+        options = {"tokenizer": tokenizer, "seed": seed, "seq_len": seq_len, "shuffle": False}
+        corpus = open_corpus("text", tmp_path / "a.txt", **options)
+        held = flat(unpadded(corpus.validation(4)))
+        assert held == tokens[-round(len(tokens) / 100) :]
+        rows = (len(tokens) - len(held)) // seq_len
+        assert flat(take(corpus.stream(rows + 1), 1)) == tokens[: rows * seq_len] + tokens[:seq_len]
+
+
+def test_whole_documents_are_held_out_and_samples_name_their_lines(tmp_path, open_corpus, tokenizer, caplog):
+    texts = [f"This is document number {number}." for number in range(100, 160)]
+    (tmp_path / "deep").mkdir()
+    for name, start in [("a.jsonl", 0), ("deep/b.jsonl", 30), ("deep/c.jsonl", 58)]:
+        write_jsonl(tmp_path / name, texts[start : {0: 30, 30: 58, 58: 60}[start]])
+    (tmp_path / "README.md").touch()
+    corpus = open_corpus("text", tmp_path, tokenizer=tokenizer, seq_len=32, val_fraction=0.1)
+    assert "README.md" in caplog.text
+    assert flat(unpadded(corpus.validation(2))) == packed(tokenizer, texts[54:])
+    for sample in describe(corpus.stream(8), tokenizer):
+        origin = sample.origins[0]
+        offset = 30 if origin.file.endswith("b.jsonl") else 0
+        assert origin.unit == "line" and sample.text == tokenizer.decode(sample.tokens)
+        assert sample.text.split(tokenizer.eos_token)[0] in texts[offset + origin.first - 1]
+
+
+def test_another_tokenizer_or_field_misses_the_cache_and_cannot_resume(tmp_path, open_corpus, tokenizer):
+    path = tmp_path / "a.jsonl"
+    path.write_text(json.dumps({"text": prose(30), "title": prose(9)}))
+    state = None
+    for each, field, cause in [
+        (tokenizer, None, ""),
+        (llama_style(prose(99)), None, "tokenizer"),
+        (tokenizer, "title", "field"),
+    ]:
+        stream = open_corpus("text", path, tokenizer=each, field=field, seq_len=8, shuffle=False).stream(1)
+        assert take(stream, 1) == [packed(each, [prose(9)])[:8]]
+        state = state or stream.state_dict()
+        if cause:
+            with pytest.raises(UserError, match=rf"data\.{cause}"):
+                stream.load_state_dict(state)
+    assert len(list(tmp_path.glob(".cache/shards/*/*/entry"))) == 3
+
+
+def test_the_demo_corpus_and_its_tokenizer(tmp_path, open_corpus, tokenizer, demo_cache):
+    assert len(tokenizer) == 2048 and tokenizer.decode(tokenizer.encode(TEXTS[1])) == TEXTS[1]
+    assert load_tokenizer("demo", str(tmp_path / "again")).get_vocab() == tokenizer.get_vocab()
+    corpus = open_corpus("demo", tokenizer=tokenizer, vocab_size=2048, seq_len=128, cache_dir=demo_cache)
+    assert prepare(corpus).tokens > 500_000 and len(list(corpus.validation(8))) > 8
+    assert "def " in "".join(sample.text for sample in describe(corpus.stream(16), tokenizer))
+
+    tokenizer.save_pretrained(tmp_path / "saved")
+    saved = load_tokenizer(str(tmp_path / "saved"))
+    assert prepare(open_corpus("demo", tokenizer=saved, cache_dir=demo_cache)).converted == 0
+
+
+def test_a_folder_without_a_tokenizer_is_refused(tmp_path):
+    for config in ("{}", '{"model_type": "gpt2"}', '{"model_type": "llama"}'):
+        (tmp_path / "config.json").write_text(config)
+        with pytest.raises(UserError, match=r"Set data\.tokenizer"):
+            load_tokenizer(str(tmp_path))
