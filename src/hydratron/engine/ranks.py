@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from megatron.core.tensor_parallel import random
 
 from hydratron.config.layout import Layout
 from hydratron.errors import UserError
@@ -91,6 +92,8 @@ def split_into_groups(layout: Layout, ranks: Ranks) -> None:
         expert_tensor_parallel_size=1,
         distributed_timeout_minutes=int(ranks.timeout.total_seconds() // 60) + 1,
     )
+    # Megatron switches random generators around dropout. There is none, so take the tracker that does nothing.
+    random.initialize_rng_tracker(inference_rng_tracker=True)
 
 
 def _leave() -> None:

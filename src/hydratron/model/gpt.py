@@ -107,6 +107,7 @@ def megatron_config(arch: Architecture, layout: Layout, dtype: torch.dtype) -> T
         kv_channels=arch.head_dim,
         normalization="RMSNorm" if arch.rms_norm else "LayerNorm",
         layernorm_epsilon=arch.norm_eps,
+        qk_layernorm=arch.qk_norm,  # Megatron then sums their gradients over the heads of all ranks
         hidden_dropout=0.0,
         attention_dropout=0.0,
         perform_initialization=False,

@@ -1,0 +1,189 @@
+"""Small corpora, awkward models and ways to run the product, shared by the tests."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+from hydratron.config.compose import compose
+from hydratron.training.job import Job
+from hydratron.training.launch import launch
+
+ROOT = Path(__file__).parent.parent
+VOCAB, SEQ_LEN = 257, 24
+SMALL_MODEL = [
+    f"model.vocab_size={VOCAB}",
+    "model.config.hidden_size=32",
+    "model.config.intermediate_size=48",
+    "model.config.num_hidden_layers=2",
+    "optim=adamw",
+]
+QUIET = ["wandb.mode=disabled", "trainer.log_every=1", "trainer.precision=fp32", "trainer.global_batch=8"]
+
+
+def gradient_descent(rate):
+    """With no memory and a huge epsilon AdamW is plain gradient descent, which hides no error of scale."""
+    settings = f"lr={rate * 1e8} eps=1e8 beta1=0 beta2=0 weight_decay=0 warmup=0 final_lr_ratio=1 clip=null"
+    return ["optim=adamw", *(f"optim.{setting}" for setting in settings.split())]
+
+
+class Corpus(NamedTuple):
+    overrides: list
+    train: list  # rows without their padding
+    validation: list
+
+
+def write_corpus(folder, shards=12):
+    """Falcon shards of two rows, the second padded: rows differ widely in their supervised tokens."""
+    random, files = np.random.default_rng(0), []
+    for number in range(shards + 1):
+        lengths = [SEQ_LEN] * (2 if number == shards else 1) + [random.integers(2, SEQ_LEN)]
+        files.append([random.integers(1, VOCAB, length).tolist() for length in lengths])
+        padded = [row + [0] * (SEQ_LEN - len(row)) for row in files[-1]]
+        (folder / f"{number:02d}.pkl").write_bytes(pickle.dumps(padded))
+    (folder / "meta.json").write_text(json.dumps([f"{number:02d}.parquet" for number in range(shards + 1)]))
+    overrides = ["data=falcon", f"data.path={folder / 'meta.json'}"]
+    return Corpus(overrides, [row for file in files[:-1] for row in file], files[-1])
+
+
+def train(run_dir, *overrides):
+    """Launch from this process, and return the rows of metrics.jsonl."""
+    launch(Job(compose([*QUIET, *overrides]), Path(run_dir)))
+    return read_metrics(run_dir)
+
+
+def read_metrics(run_dir):
+    path = Path(run_dir, "metrics.jsonl")
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def layout(text):
+    """ "nproc=2 tp=2" as overrides."""
+    return [part if "." in part else f"distributed.{part}" for part in text.split()]
+
+
+RESULT_KEYS = ("step", "train/loss", "train/grad_norm", "train/aux_loss", "val/loss", "train/lr", "train/tokens")
+
+
+def assert_same_numbers(rows, expected, tolerance=1e-5):
+    assert [row.get("data/batch_hash") for row in rows] == [row.get("data/batch_hash") for row in expected]
+    for key in RESULT_KEYS:
+        wanted = pytest.approx([row.get(key, -1) for row in expected], rel=tolerance, abs=0)
+        assert [row.get(key, -1) for row in rows] == wanted, key
+
+
+def exported(run_dir):
+    """The run's newest weights, under transformers' names."""
+    from safetensors.torch import load_file
+
+    from hydratron.checkpoint.export import export
+
+    out = Path(run_dir, f"export-{time.monotonic_ns()}")
+    export(Path(run_dir), out)
+    return load_file(out / "model.safetensors")
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def start(*arguments, script=ROOT / "train.py", launcher=(), env=None, **options):
+    """A real command, in a process group of its own."""
+    command = [sys.executable, *launcher, str(script), *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "stdin": subprocess.DEVNULL}
+    return subprocess.Popen(command, env=os.environ | (env or {}), text=True, start_new_session=True, **pipes, **options)
+
+
+def finish(process, timeout=180):
+    """The exit status and all output."""
+    try:
+        output = process.communicate(timeout=timeout)[0]
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, 9)
+        pytest.fail(f"still running after {timeout} s:\n{process.communicate()[0]}")
+    return process.returncode, output
+
+
+def command(*arguments, **options):
+    return finish(start(*arguments, **options))
+
+
+def hydratron(*arguments, **options):
+    return command(*arguments, script="hydratron", launcher=["-m"], **options)
+
+
+def wait_for(condition, process, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        if process.poll() is not None or time.monotonic() > deadline:
+            pytest.fail(f"the awaited moment never came:\n{finish(process, 1)[1]}")
+        time.sleep(0.01)
+
+
+def sabotaged(tmp_path, code):
+    """A train.py that first runs `code`, in the launcher and in every rank."""
+    script = tmp_path / "sabotaged.py"
+    prelude = "import os, time\nfrom hydratron.engine.env import import_megatron\nimport_megatron()\n"
+    rank = "def rank(): return int(os.environ.get('RANK', 0))\n"
+    script.write_text(prelude + rank + code + "\n" + (ROOT / "train.py").read_text())
+    return script
+
+
+_LLAMA = {
+    "vocab_size": VOCAB,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 6,
+    "max_position_embeddings": 64,
+    "rms_norm_eps": 1e-3,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 50.0},
+}
+_LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 16}
+_YARN = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 4.0, "original_max_position_embeddings": 16}
+_LINEAR = {"rope_type": "linear", "rope_theta": 50.0, "factor": 2.0}
+_TIED = {"tie_word_embeddings": True}
+_GPT2 = {"vocab_size": VOCAB, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_inner": 48, "n_positions": 40}
+_EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 4}
+FAMILIES = {
+    "llama": ("llama", _LLAMA | {"rope_parameters": _LLAMA3 | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}}),
+    "llama-tied": ("llama", _LLAMA | _TIED | {"attention_bias": True, "mlp_bias": True, "num_hidden_layers": 5}),
+    "mistral": ("mistral", _LLAMA | {"sliding_window": 5, "rope_parameters": _LINEAR}),
+    "qwen2": ("qwen2", _LLAMA | _TIED | {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
+    "qwen3": ("qwen3", _LLAMA | {"rope_parameters": _YARN}),
+    "gpt2": ("gpt2", _GPT2 | {"bos_token_id": 1, "eos_token_id": 1}),
+    "gpt2-untied": ("gpt2", _GPT2 | {"bos_token_id": 1, "eos_token_id": 1, "tie_word_embeddings": False}),
+    "mixtral": ("mixtral", _LLAMA | _EXPERTS | {"num_hidden_layers": 4, "sliding_window": 9}),
+    "qwen3_moe": ("qwen3_moe", _LLAMA | _EXPERTS | _TIED | {"moe_intermediate_size": 16, "norm_topk_prob": False}),
+}
+
+
+def awkward_model(name):
+    """No weight has a value, such as a norm's 1 or a bias's 0, that would hide a mistake."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    model_type, fields = FAMILIES[name]
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **json.loads(json.dumps(fields))))
+    with torch.no_grad():
+        for param in model.parameters():
+            param.add_(0.2 * torch.randn_like(param))
+    return model.eval()
+
+
+def reference_loss(model, rows):
+    """transformers on each row alone, weighted by its targets."""
+    import torch
+
+    losses = [model(ids := torch.tensor([row]), labels=ids).loss * (len(row) - 1) for row in rows]
+    return sum(losses) / sum(len(row) - 1 for row in rows)
