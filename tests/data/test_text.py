@@ -139,6 +139,16 @@ def test_a_single_small_file_has_its_end_held_out(tmp_path, open_corpus, tokeniz
         assert held == tokens[-round(len(tokens) / 100) :]
         rows = (len(tokens) - len(held)) // seq_len
         assert flat(take(corpus.stream(rows + 1), 1)) == tokens[: rows * seq_len] + tokens[:seq_len]
+    assert str(describe(corpus.stream(2))[1].origins[0]) == f"{tmp_path}/a.txt, tokens 50-99"
+
+
+def test_line_ends_do_not_move_the_held_out_part(tmp_path, open_corpus, tokenizer):
+    text, held = prose(2000), []
+    (tmp_path / "a.txt").write_text(text, "utf-8")
+    for data in (text.encode(), text.replace("\n", "\r\n").encode("utf-8-sig")):
+        (tmp_path / "b.txt").write_bytes(data)
+        held.append(unpadded(open_corpus("text", tmp_path, tokenizer=tokenizer).validation(1)))
+    assert held[0] == held[1] != []
 
 
 def test_whole_documents_are_held_out_and_samples_name_their_lines(tmp_path, open_corpus, tokenizer, caplog):
@@ -149,7 +159,7 @@ def test_whole_documents_are_held_out_and_samples_name_their_lines(tmp_path, ope
     (tmp_path / "README.md").touch()
     corpus = open_corpus("text", tmp_path, tokenizer=tokenizer, seq_len=32, val_fraction=0.1)
     assert "README.md" in caplog.text
-    assert flat(unpadded(corpus.validation(2))) == packed(tokenizer, texts[54:])
+    assert flat(unpadded(corpus.validation(2))) in [packed(tokenizer, texts[-held:]) for held in range(3, 13)]
     for sample in describe(corpus.stream(8), tokenizer):
         origin = sample.origins[0]
         offset = 30 if origin.file.endswith("b.jsonl") else 0

@@ -41,9 +41,8 @@ class Entry:
         if self.row_length:
             return "row", token // self.row_length
         document = int(np.searchsorted(self.starts, token, "right")) - 1
-        if document < 0:
-            return "token", token
-        return formats()[self.shard.format].unit(self.shard), int(self.numbers[document])
+        unit = formats()[self.shard.format].unit(self.shard) if document >= 0 else "token"
+        return unit, token if unit == "token" else int(self.numbers[document])
 
     def check_ids(self, vocab_size: int) -> None:
         if self.low >= 0 and self.high < vocab_size:

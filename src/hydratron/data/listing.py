@@ -15,7 +15,7 @@ from hydratron.errors import UserError
 log = logging.getLogger(__name__)
 
 VAL_FRACTION = 0.01
-VAL_MAX_BYTES = 8 << 20  # the default holds out no more than this: about two million tokens
+VAL_MAX_BYTES = 8 << 20  # the default holds out no more than this, which is a few million tokens
 
 
 class Split(NamedTuple):
@@ -103,23 +103,34 @@ def _falcon(meta: str, root: str | None) -> list[Shard]:
     return _identify("falcon", urls, found)
 
 
-def _hold_out(shards: list[Shard], fraction: float | None) -> Split:
-    """Hold out the end of the corpus. File sizes decide where, so no seed, length or layout changes it."""
-    total = sum(shard.size for shard in shards)
-    wanted = min(total * VAL_FRACTION, VAL_MAX_BYTES) if fraction is None else total * fraction
+def hold_out(shards: list[Shard], fraction: float | None) -> Split:
+    """Hold out the end of the corpus. File sizes decide where, so no seed, length or layout changes it.
+
+    Sizes count only to a factor of two, so that line ends or a byte-order mark do not move the cut.
+    """
+    largest = max(shard.size for shard in shards)
+
+    def rough(size: int) -> float:
+        return 0.5 ** (max(1, largest // size).bit_length() - 1) if size else 0
+
+    total = sum(rough(shard.size) for shard in shards)
+    wanted = total * (VAL_FRACTION if fraction is None else fraction)
+    if fraction is None:
+        wanted = min(wanted, VAL_MAX_BYTES / 2 ** largest.bit_length())
     train, validation = list(shards), []
-    while wanted > 0:
+    while wanted > 1e-12:
         shard = train.pop()
-        if shard.size > wanted:
-            cut = 1 - wanted / shard.size
+        if (size := rough(shard.size)) > wanted:
+            cut = 1 - wanted / size
             train.append(shard._replace(part=(0.0, cut)))
             shard = shard._replace(part=(cut, 1.0))
         validation.append(shard)
-        wanted -= shard.size
+        wanted -= size
     return Split(train, validation[::-1])
 
 
 def list_shards(cfg: SourceConfig, cache_root: Path) -> Split:
+    """The validation set is empty where the user named none: see `hold_out`."""
     if cfg.kind == "demo":
         return Split(*(_find("text", str(path)) for path in demo_files(cache_root)))
     assert cfg.path is not None
@@ -129,7 +140,7 @@ def list_shards(cfg: SourceConfig, cache_root: Path) -> Split:
     elif cfg.kind == "falcon":
         validation = shards[-1:]
     else:
-        return _hold_out(shards, cfg.val_fraction)
+        return Split(shards, [])
     held = {shard.url for shard in validation}
     if not (train := [shard for shard in shards if shard.url not in held]):
         why = (

@@ -8,10 +8,12 @@ from hydratron.data.cache import Cache
 from hydratron.data.entry import Entry
 from hydratron.data.files import label_of
 from hydratron.data.formats import Job, formats
-from hydratron.data.listing import list_shards
+from hydratron.data.listing import hold_out, list_shards
 from hydratron.data.shard import Shard
 from hydratron.data.tokenizer import export_tokenizer
 from hydratron.errors import UserError
+
+_MAYBE_EMPTY = 1 << 13  # bytes. A file without tokens still has a header or a footer.
 
 
 class Source:
@@ -30,6 +32,13 @@ class Source:
             raise UserError(
                 f"{self.label} lists packed shards only, which have no fields. Remove data.field."
             )
+        if not self.validation and cfg.val_fraction != 0:
+            while len(self.train) > 1 and self._is_empty(self.train[-1]):  # it would be all that is held out
+                self.train.pop()
+            self.train, self.validation = hold_out(self.train, cfg.val_fraction)
+
+    def _is_empty(self, shard: Shard) -> bool:
+        return shard.size < _MAYBE_EMPTY and len(self.entry(shard).tokens) == 0
 
     def job(self, shard: Shard) -> Job:
         return self._cache.job(shard, self.field, self.tokenizer.path if self.tokenizer else None)

@@ -17,8 +17,11 @@ Records = Iterator[tuple[int, Any]]
 
 
 def unit(shard: Shard) -> str:
-    """What a record's number counts: lines from 1, as editors do, or rows from 0, as pandas does."""
-    return "row" if split_suffix(shard.label)[0] == ".parquet" else "line"
+    """What a record's number counts: lines from 1, as editors do, or rows from 0, as pandas does.
+
+    A .txt file has no records, so a place in it is a token.
+    """
+    return {".parquet": "row", ".txt": "token"}.get(split_suffix(shard.label)[0], "line")
 
 
 def records(file: IO[bytes], shard: Shard, columns: Sequence[str]) -> Records:
@@ -57,7 +60,7 @@ def _json_lines(text: IO[str], label: str) -> Records:
             except json.JSONDecodeError as error:
                 raise UserError(
                     f"{label}, line {number}: not valid JSON ({error.msg}, column {error.colno}). "
-                    "Each line must be one whole record: repair or remove this one."
+                    "Each line must be one whole record: repair it, or name the file .json if it is one list."
                 ) from None
 
 
