@@ -69,7 +69,15 @@ def layout(text):
     return [part if "." in part else f"distributed.{part}" for part in text.split()]
 
 
-RESULT_KEYS = ("step", "train/loss", "train/grad_norm", "train/aux_loss", "val/loss", "train/lr", "train/tokens")
+RESULT_KEYS = (
+    "step",
+    "train/loss",
+    "train/grad_norm",
+    "train/aux_loss",
+    "val/loss",
+    "train/lr",
+    "train/tokens",
+)
 
 
 def assert_same_numbers(rows, expected, tolerance=1e-5):
@@ -98,7 +106,9 @@ def start(*arguments, script=ROOT / "train.py", launcher=(), env=None, **options
     """A real command, in a process group of its own."""
     command = [sys.executable, *launcher, str(script), *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "stdin": subprocess.DEVNULL}
-    return subprocess.Popen(command, env=os.environ | (env or {}), text=True, start_new_session=True, **pipes, **options)
+    return subprocess.Popen(
+        command, env=os.environ | (env or {}), text=True, start_new_session=True, **pipes, **options
+    )
 
 
 def finish(process, timeout=180):
@@ -155,15 +165,27 @@ _TIED = {"tie_word_embeddings": True}
 _GPT2 = {"vocab_size": VOCAB, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_inner": 48, "n_positions": 40}
 _EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 4}
 FAMILIES = {
-    "llama": ("llama", _LLAMA | {"rope_parameters": _LLAMA3 | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}}),
-    "llama-tied": ("llama", _LLAMA | _TIED | {"attention_bias": True, "mlp_bias": True, "num_hidden_layers": 5}),
+    "llama": (
+        "llama",
+        _LLAMA | {"rope_parameters": _LLAMA3 | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}},
+    ),
+    "llama-tied": (
+        "llama",
+        _LLAMA | _TIED | {"attention_bias": True, "mlp_bias": True, "num_hidden_layers": 5},
+    ),
     "mistral": ("mistral", _LLAMA | {"sliding_window": 5, "rope_parameters": _LINEAR}),
-    "qwen2": ("qwen2", _LLAMA | _TIED | {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
+    "qwen2": (
+        "qwen2",
+        _LLAMA | _TIED | {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+    ),
     "qwen3": ("qwen3", _LLAMA | {"rope_parameters": _YARN}),
     "gpt2": ("gpt2", _GPT2 | {"bos_token_id": 1, "eos_token_id": 1}),
     "gpt2-untied": ("gpt2", _GPT2 | {"bos_token_id": 1, "eos_token_id": 1, "tie_word_embeddings": False}),
     "mixtral": ("mixtral", _LLAMA | _EXPERTS | {"num_hidden_layers": 4, "sliding_window": 9}),
-    "qwen3_moe": ("qwen3_moe", _LLAMA | _EXPERTS | _TIED | {"moe_intermediate_size": 16, "norm_topk_prob": False}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        _LLAMA | _EXPERTS | _TIED | {"moe_intermediate_size": 16, "norm_topk_prob": False},
+    ),
 }
 
 
@@ -174,7 +196,9 @@ def awkward_model(name):
 
     model_type, fields = FAMILIES[name]
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **json.loads(json.dumps(fields))))
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(model_type, **json.loads(json.dumps(fields)))
+    )
     with torch.no_grad():
         for param in model.parameters():
             param.add_(0.2 * torch.randn_like(param))

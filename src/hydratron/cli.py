@@ -37,7 +37,9 @@ def _parser() -> argparse.ArgumentParser:
     export = commands.add_parser("export", help="write a Hugging Face folder")
     export.add_argument("run_dir", type=Path, help="a run, or one of its checkpoints")
     export.add_argument("out_dir", type=Path, help="a new or empty folder")
-    export.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: float32, unless always bf16")
+    export.add_argument(
+        "--dtype", choices=["float32", "bfloat16"], help="default: float32, unless always bf16"
+    )
 
     generate = commands.add_parser("generate", help="sample from a run")
     generate.add_argument("run_dir", type=Path, help="a run, or one of its checkpoints")

@@ -55,10 +55,15 @@ def run(hf_folder, corpus, tmp_path_factory):
     def run(name, optimizer, ranks):
         # From scratch, so that the initial weights are compared too; large ones, so that every part matters.
         model = ["model=hf", f"model.path={hf_folder(name)}", "model.pretrained=false"]
-        model += ["+model.config.initializer_range=0.2", *(["model.aux_loss=0.5"] if "mixtral" in name else [])]
+        model += [
+            "+model.config.initializer_range=0.2",
+            *(["model.aux_loss=0.5"] if "mixtral" in name else []),
+        ]
         steps = ["trainer.steps=4", "trainer.eval_every=2", "seed=1"]
         folder = tmp_path_factory.mktemp("run")
-        return train(folder, *model, *corpus.overrides, *steps, *OPTIMIZERS[optimizer], *layout(ranks)), exported(folder)
+        return train(
+            folder, *model, *corpus.overrides, *steps, *OPTIMIZERS[optimizer], *layout(ranks)
+        ), exported(folder)
 
     return run
 

@@ -55,7 +55,9 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         items = [WriteItem(MetadataIndex(key), WriteItemType.BYTE_IO) for key in self._blobs]
         for chunk in self._chunks.values():
             data = TensorWriteData(chunk.place, TensorProperties(chunk.data.dtype), torch.Size(chunk.whole))
-            items.append(WriteItem(MetadataIndex(chunk.key, chunk.offsets), WriteItemType.SHARD, tensor_data=data))
+            items.append(
+                WriteItem(MetadataIndex(chunk.key, chunk.offsets), WriteItemType.SHARD, tensor_data=data)
+            )
         return SavePlan(items)
 
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor | io.BytesIO:
@@ -102,5 +104,7 @@ class StoredTensors:
         for key, wanted in by_key.items():
             if tuple(self._tensors[key].size) != wanted[0].whole:
                 raise ValueError(f"{key} was saved as {self._tensors[key].size}, not {wanted[0].whole}")
-            items += create_read_items_for_chunk_list(key, self._tensors[key], [each.place for each in wanted])
+            items += create_read_items_for_chunk_list(
+                key, self._tensors[key], [each.place for each in wanted]
+            )
         self._reader.read_data(LoadPlan(items), _LoadPlanner(by_key)).wait()

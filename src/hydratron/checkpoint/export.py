@@ -44,11 +44,16 @@ def export(source: Path, out: Path, dtype_name: str | None = None) -> Path:
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
         draft = Path(shutil.copytree(folder / MODEL_FILES, Path(scratch, "model")))
-        config = json.loads((draft / "config.json").read_bytes()) | {"dtype": dtype_name, "torch_dtype": dtype_name}
+        config = json.loads((draft / "config.json").read_bytes()) | {
+            "dtype": dtype_name,
+            "torch_dtype": dtype_name,
+        }
         (draft / "config.json").write_text(json.dumps(config, indent=2))
         _write_weights(StoredTensors(folder), model, getattr(torch, dtype_name), draft)
         out.mkdir(exist_ok=True)
-        for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):  # no model without it
+        for path in sorted(
+            draft.iterdir(), key=lambda path: path.name == "config.json"
+        ):  # no model without it
             path.rename(out / path.name)
     return folder
 
@@ -56,7 +61,9 @@ def export(source: Path, out: Path, dtype_name: str | None = None) -> Path:
 def _write_weights(stored: StoredTensors, model: Description, dtype: torch.dtype, out: Path) -> None:
     files, weight_map, total = list(_into_files(model, dtype)), {}, 0
     for number, entries in enumerate(files, 1):
-        name = "model.safetensors" if len(files) == 1 else f"model-{number:05d}-of-{len(files):05d}.safetensors"
+        name = (
+            "model.safetensors" if len(files) == 1 else f"model-{number:05d}-of-{len(files):05d}.safetensors"
+        )
         tensors, chunks = {}, []
         for spec, index, tensor in entries:
             data = torch.empty(tensor.shape[::-1] if tensor.transposed else tensor.shape, dtype=dtype)

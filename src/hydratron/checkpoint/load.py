@@ -48,7 +48,10 @@ def load(folder: Path, slots: Sequence[Slot], with_moments: bool) -> None:
         if spec.is_vocabulary:  # its padding is not stored
             flat.zero_()
             slot.main.zero_()
-        weights += [chunk_of(spec, source, piece.index, piece.offsets, piece.view(flat)) for piece in slot.shard.pieces]
+        weights += [
+            chunk_of(spec, source, piece.index, piece.offsets, piece.view(flat))
+            for piece in slot.shard.pieces
+        ]
         if slot.has_master:
             states += slot_chunks(slot, precise, slot.main)
         for name, moment in slot.moments.items() if with_moments else ():

@@ -57,7 +57,8 @@ class Saver:
         cuda = self._ranks.device.type == "cuda"
         if len(self._copies) != len(chunks):
             self._copies = [
-                chunk._replace(data=torch.empty_like(chunk.data, device="cpu", pin_memory=cuda)) for chunk in chunks
+                chunk._replace(data=torch.empty_like(chunk.data, device="cpu", pin_memory=cuda))
+                for chunk in chunks
             ]
         for copy, chunk in zip(self._copies, chunks, strict=True):
             copy.data.copy_(chunk.data, non_blocking=True)
@@ -119,14 +120,18 @@ class Saver:
 
         with self._explained(folder):
             write_chunks(partial, self._copies, self._blobs, self._ranks.hosts)
-        sums = {name: value for part in self._ranks.together(finish_own_files) for name, value in part.items()}
+        sums = {
+            name: value for part in self._ranks.together(finish_own_files) for name, value in part.items()
+        }
         self._ranks.from_first(publish)
 
     def _write_small_files(self, partial: Path, state: dict[str, Any]) -> Iterator[Path]:
         files = {
             folders.STATE: json.dumps({"format": folders.FORMAT_VERSION, **state}, indent=1).encode(),
             # These two make it a checkpoint that Megatron's own loader opens.
-            "metadata.json": json.dumps({"sharded_backend": "torch_dist", "sharded_backend_version": 1}).encode(),
+            "metadata.json": json.dumps(
+                {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
+            ).encode(),
             "common.pt": _pickled({"iteration": state["step"], "checkpoint_version": 3.0}),
             **{f"{folders.MODEL_FILES}/{name}": content for name, content in self._model_files.items()},
         }
@@ -139,7 +144,9 @@ class Saver:
         try:
             yield
         except (OSError, CheckpointException) as error:
-            failures = error.failures if isinstance(error, CheckpointException) else {self._ranks.rank: (error,)}
+            failures = (
+                error.failures if isinstance(error, CheckpointException) else {self._ranks.rank: (error,)}
+            )
             rank, (cause, *_) = min(failures.items())
             free = shutil.disk_usage(next(path for path in folder.parents if path.exists())).free
             raise UserError(

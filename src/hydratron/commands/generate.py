@@ -18,7 +18,9 @@ def run(run_dir: Path, prompt: str, max_tokens: int, temperature: float, seed: i
         raise UserError("--max-tokens must be at least 1, and --temperature at least 0")
     checkpoint = find_checkpoint(run_dir)
     if not (checkpoint / MODEL_FILES / "tokenizer_config.json").exists():
-        raise UserError(f"{run_dir} was trained without a tokenizer (data.tokenizer), so it cannot read a prompt")
+        raise UserError(
+            f"{run_dir} was trained without a tokenizer (data.tokenizer), so it cannot read a prompt"
+        )
     logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
         export(checkpoint, Path(scratch))
@@ -28,11 +30,18 @@ def run(run_dir: Path, prompt: str, max_tokens: int, temperature: float, seed: i
         chat = bool(tokenizer.chat_template) and not raw
         if chat:
             turn = [{"role": "user", "content": prompt}]
-            ids = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=True)["input_ids"]
+            ids = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=True)[
+                "input_ids"
+            ]
         else:
             ids = tokenizer(prompt)["input_ids"] or [tokenizer.eos_token_id]
-        if not hasattr(model.config, "rope_parameters") and len(ids) + max_tokens > model.config.max_position_embeddings:
-            raise UserError(f"the prompt and --max-tokens exceed the model's {model.config.max_position_embeddings} positions")
+        if (
+            not hasattr(model.config, "rope_parameters")
+            and len(ids) + max_tokens > model.config.max_position_embeddings
+        ):
+            raise UserError(
+                f"the prompt and --max-tokens exceed the model's {model.config.max_position_embeddings} positions"
+            )
         inputs = torch.tensor([ids], device=model.device)
         sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
         torch.manual_seed(seed)

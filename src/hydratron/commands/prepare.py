@@ -11,4 +11,6 @@ def run(composed: DictConfig) -> None:
     with hydra_job(composed) as job:
         with gather_ingredients(job.cfg, model_folder(job.cfg)).open_corpus(job.cfg) as corpus:
             done = prepare(corpus)
-        print(f"{done.shards:,} shards with {done.tokens:,} tokens are ready; {done.converted:,} were converted now")
+        print(
+            f"{done.shards:,} shards with {done.tokens:,} tokens are ready; {done.converted:,} were converted now"
+        )

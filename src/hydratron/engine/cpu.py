@@ -41,6 +41,7 @@ def install() -> None:
     cuda = _StandIn(
         torch.cuda,
         current_device=lambda: "cpu",
+        current_stream=lambda: None,
         synchronize=lambda *_: None,
         is_current_stream_capturing=lambda: False,
     )

@@ -49,6 +49,8 @@ def import_megatron() -> None:
     """Import Megatron-Core without its warnings about optional libraries, none of which are needed."""
     logging.getLogger("megatron").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"megatron\.")
+    # From 0.21, about its global process groups. They remain in all releases that pyproject.toml admits.
+    warnings.filterwarnings("ignore", message=r".* falls back to the global process groups")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for module in _MEGATRON_MODULES:

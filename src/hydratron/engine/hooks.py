@@ -41,7 +41,9 @@ def register_hooks(chunks: Sequence[Any], optimizer: Any, timers: Any = None) ->
         config.finalize_model_grads_func = finalize_summed_grads
         config.no_sync_func = per_chunk("no_sync", overlap_grads)
         config.grad_sync_func = per_chunk("start_grad_sync", overlap_grads and settings["align_grad_reduce"])
-        config.param_sync_func = per_chunk("start_param_sync", overlap_params and settings["align_param_gather"])
+        config.param_sync_func = per_chunk(
+            "start_param_sync", overlap_params and settings["align_param_gather"]
+        )
     for part in getattr(optimizer, "chained_optimizers", [optimizer]):
         part.config.timers = timers
     return settings

@@ -105,7 +105,9 @@ def _claim_device(local_rank: int) -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
     if local_rank >= (count := torch.cuda.device_count()):
-        raise UserError(f"there are more ranks on this machine than its {count} GPUs; lower distributed.nproc")
+        raise UserError(
+            f"there are more ranks on this machine than its {count} GPUs; lower distributed.nproc"
+        )
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
 

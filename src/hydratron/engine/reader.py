@@ -93,14 +93,18 @@ def _read_tensors(reader: FileSystemReader, items: list[ReadItem], planner: Load
         for item in sorted(items, key=lambda item: (stored(item).relative_path, stored(item).offset)):
             path = Path(reader.path, stored(item).relative_path)
             source, start = _locate(path, stored(item).offset, stored(item).length)
-            source = source[tuple(slice(at, at + n) for at, n in zip(item.storage_offsets, item.lengths, strict=True))]
+            source = source[
+                tuple(slice(at, at + n) for at, n in zip(item.storage_offsets, item.lengths, strict=True))
+            ]
             target = planner.resolve_tensor(item).detach()
             if target.shape != source.shape:
                 raise ValueError(f"{item.storage_index} holds {source.shape}, not {target.shape}")
             # Megatron's planner can have only one quantized tensor open, and those cannot be sliced.
             ordinary = type(target) is torch.Tensor
             blocks = _blocks(source, target) if ordinary else [(source, target)]
-            pending.append((item, target, [pool.submit(_read_block, path, start, *block) for block in blocks]))
+            pending.append(
+                (item, target, [pool.submit(_read_block, path, start, *block) for block in blocks])
+            )
             commit_until(ITEMS_IN_FLIGHT if ordinary else 0)
         commit_until(0)
     finally:

@@ -2,17 +2,14 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import Any
 
 from megatron.core import parallel_state
 from megatron.core.transformer import TransformerConfig
 
 from hydratron.config.layout import Layout
 from hydratron.errors import UserError
-
-T = TypeVar("T")
 
 
 def megatron_release() -> str:
@@ -21,12 +18,6 @@ def megatron_release() -> str:
 
 def has_field(config_class: Any, name: str) -> bool:
     return any(field.name == name for field in dataclasses.fields(config_class))
-
-
-def call(function: Callable[..., T], optional: dict[str, Any], **required: Any) -> T:
-    """Call by keyword, with those `optional` arguments that this release takes."""
-    accepted = inspect.signature(function).parameters
-    return function(**required, **{name: value for name, value in optional.items() if name in accepted})
 
 
 def pipeline_fields(layout: Layout, layers: int) -> dict[str, Any]:

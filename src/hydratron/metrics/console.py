@@ -38,7 +38,9 @@ class ProgressBar:
             parts.append(f"loss {row['train/loss']:.4f}  {row['perf/tokens_per_s']:,.0f} tokens/s")
             self._progress.update(self._task, description=parts[0])
         if "val/loss" in row:
-            parts.append(f"val loss {row['val/loss']:.4f} (perplexity {math.exp(min(row['val/loss'], 50)):,.1f})")
+            parts.append(
+                f"val loss {row['val/loss']:.4f} (perplexity {math.exp(min(row['val/loss'], 50)):,.1f})"
+            )
         level = logging.INFO if "val/loss" in row or not console.is_terminal else logging.DEBUG
         log.log(level, "step %d  %s", row["step"], "  ".join(parts))
 

@@ -18,7 +18,9 @@ def append_trace(path: Path, spans_by_rank: Sequence[Sequence[Span]]) -> None:
         events.append({**track, "ph": "M", "name": "process_name", "args": {"name": f"rank {rank}"}})
         for span in sorted(spans, key=lambda span: (span.start, -span.seconds)):
             start, end = round(span.start * 1e6), round((span.start + span.seconds) * 1e6)
-            events.append({**track, "ph": "X", "name": span.path.split("/")[-1], "ts": start, "dur": end - start})
+            events.append(
+                {**track, "ph": "X", "name": span.path.split("/")[-1], "ts": start, "dur": end - start}
+            )
     size = path.stat().st_size if path.exists() else 0
     if size:
         os.truncate(path, size - len(_END))

@@ -20,7 +20,13 @@ FINISH_SECONDS = 120
 
 class WandbSink:
     def __init__(
-        self, cfg: WandbConfig, run_dir: Path, run_id: str, name: str, group: str | None, config: dict[str, Any]
+        self,
+        cfg: WandbConfig,
+        run_dir: Path,
+        run_id: str,
+        name: str,
+        group: str | None,
+        config: dict[str, Any],
     ) -> None:
         self._rows: queue.SimpleQueue[Mapping[str, Any] | None] = queue.SimpleQueue()
         self._cfg, self._run_dir, self._exit_code = cfg, run_dir, 0

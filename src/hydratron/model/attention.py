@@ -47,7 +47,9 @@ class Attention(nn.Module):
 def attend(q: Tensor, k: Tensor, v: Tensor, window: int | None, lengths: list[int] | None) -> Tensor:
     if lengths is None:
         return _causal(*(part.permute(1, 2, 0, 3) for part in (q, k, v)), window).permute(2, 0, 1, 3)
-    documents = (part.transpose(0, 1).flatten(0, 1).transpose(0, 1)[None].split(lengths, 2) for part in (q, k, v))
+    documents = (
+        part.transpose(0, 1).flatten(0, 1).transpose(0, 1)[None].split(lengths, 2) for part in (q, k, v)
+    )
     outs = [_causal(*document, window)[0].transpose(0, 1) for document in zip(*documents, strict=True)]
     return torch.cat(outs).unflatten(0, (q.shape[1], q.shape[0])).transpose(0, 1)
 
@@ -67,7 +69,9 @@ def _causal(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
         keys = slice(max(0, start - window + 1), start + WINDOW_QUERIES)
         behind = positions[start : start + WINDOW_QUERIES, None] - positions[keys]
         mask = (behind >= 0) & (behind < window)
-        outs.append(F.scaled_dot_product_attention(queries, k[:, :, keys], v[:, :, keys], mask, enable_gqa=grouped))
+        outs.append(
+            F.scaled_dot_product_attention(queries, k[:, :, keys], v[:, :, keys], mask, enable_gqa=grouped)
+        )
     return torch.cat(outs, 2)
 
 
@@ -86,7 +90,10 @@ def rotation_tables(config: Any, head_dim: int, length: int) -> tuple[Tensor, Te
     """Cosines and signed sines by position, with the frequencies that transformers gives this config."""
     rope = config.rope_parameters
     if rope["rope_type"] == "default":
-        frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim), 1.0
+        frequencies, scale = (
+            1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim),
+            1.0,
+        )
     else:
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 

@@ -135,7 +135,9 @@ def _check_overrides(overrides: dict[str, Any], family: Family) -> None:
     for name, value in overrides.items():
         if _is_dropout(name):
             if value:
-                raise UserError(f"model.config.{name}: dropout would make results depend on the layout; use 0")
+                raise UserError(
+                    f"model.config.{name}: dropout would make results depend on the layout; use 0"
+                )
         elif name not in family.fields | GENERAL_FIELDS:
             hint = did_you_mean(name, sorted(family.fields))
             raise UserError(f"unknown or unsupported key model.config.{name}.{hint}")
@@ -147,7 +149,9 @@ def _check_fields(config: Any, family: Family) -> None:
     known = family.fields | family.irrelevant | GENERAL_FIELDS | set(PretrainedConfig().to_dict())
     for name, default in type(config)().to_dict().items():
         if name not in known and not _is_dropout(name) and getattr(config, name) != default:
-            raise UserError(f"the config field {name}={getattr(config, name)} is not supported, only {default}")
+            raise UserError(
+                f"the config field {name}={getattr(config, name)} is not supported, only {default}"
+            )
 
 
 def _check_heads(heads: int, kv_heads: int) -> None:

@@ -60,11 +60,18 @@ class Gpt(GPTModel):
         if not self.post_process:
             return hidden
         own = self.output_layer.weight
-        return self.output_layer(hidden, self.shared_embedding_or_output_weight() if own is None else own, batch)
+        return self.output_layer(
+            hidden, self.shared_embedding_or_output_weight() if own is None else own, batch
+        )
 
 
 def build_chunks(
-    blueprint: Blueprint, hf_config: Any, layout: Layout, seq_len: int, dtype: torch.dtype, device: torch.device
+    blueprint: Blueprint,
+    hf_config: Any,
+    layout: Layout,
+    seq_len: int,
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> list[Gpt]:
     """This rank's parts of the model. Their weights are still to be filled in."""
     arch = blueprint.arch
@@ -127,5 +134,7 @@ def megatron_config(arch: Architecture, layout: Layout, dtype: torch.dtype) -> T
         batch_p2p_sync=False,
         **releases.pipeline_fields(layout, arch.layers),
     )
-    config.expert_model_parallel_size = layout.ep  # the constructor would ask for Megatron's own expert layers
+    config.expert_model_parallel_size = (
+        layout.ep
+    )  # the constructor would ask for Megatron's own expert layers
     return config

@@ -34,7 +34,9 @@ def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), signed_sin)
 
 
-def softmax_gradient(logits: Tensor, targets: Tensor, owned: Tensor, total: Tensor | None) -> tuple[Tensor, Tensor]:
+def softmax_gradient(
+    logits: Tensor, targets: Tensor, owned: Tensor, total: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """Summed cross-entropy and its gradient. `total` is the log-sum-exp, where this is a vocabulary shard."""
     log_probs = logits.log_softmax(-1, dtype=torch.float32) if total is None else logits.float() - total
     loss = -(log_probs.gather(1, targets) * owned).sum()

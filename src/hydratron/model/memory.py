@@ -46,7 +46,12 @@ def state_bytes(arch: Architecture, layout: Layout, footprint: Footprint, pp_ran
 
 
 def activation_bytes(
-    arch: Architecture, layout: Layout, footprint: Footprint, micro_batch: int, micro_batches: int, pp_rank: int
+    arch: Architecture,
+    layout: Layout,
+    footprint: Footprint,
+    micro_batch: int,
+    micro_batches: int,
+    pp_rank: int,
 ) -> int:
     """What autograd keeps at the peak of a step."""
     tp, top_k = layout.tp, arch.top_k
@@ -58,7 +63,11 @@ def activation_bytes(
     layer = 4 * stream + attention + mlp
     depths = layout.stage_layers(arch.layers)[pp_rank :: layout.pp]
     # The schedule runs this many chunks forward before the first of them runs backward.
-    ahead = layout.pp - pp_rank if layout.vpp == 1 else 2 * (layout.pp - pp_rank - 1) + (layout.vpp - 1) * layout.pp + 1
+    ahead = (
+        layout.pp - pp_rank
+        if layout.vpp == 1
+        else 2 * (layout.pp - pp_rank - 1) + (layout.vpp - 1) * layout.pp + 1
+    )
     layers = min(ahead, micro_batches * layout.vpp) * sum(depths) / layout.vpp
     elements = layers * stream + layer if footprint.recompute else layers * layer
     if pp_rank == layout.pp - 1:

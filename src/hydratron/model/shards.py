@@ -70,7 +70,9 @@ def find_shards(chunks: Sequence[Any], arch: Architecture) -> list[Shard]:
                 name = name.replace(old, new)
             tied_copy = name == "output_layer.weight" and arch.tied
             spec = specs["embedding.word_embeddings.weight" if tied_copy else name]
-            replicated = spec.split is None and not spec.is_expert and mpu.get_tensor_model_parallel_rank() > 0
+            replicated = (
+                spec.split is None and not spec.is_expert and mpu.get_tensor_model_parallel_rank() > 0
+            )
             shards.append(Shard(param, spec, _pieces(spec, layer, param.shape), tied_copy or replicated))
     return shards
 

@@ -145,4 +145,6 @@ def stored_tensors(family: Family, spec: TensorSpec, index: tuple[int, ...]) -> 
         yield Stored(names[0], spec.shape, transposed, runs)
         return
     for part, (name, rows) in enumerate(zip(names, spec.parts, strict=True)):
-        yield Stored(name, (rows, *spec.columns), transposed, [run for run in spec.runs() if run.part == part])
+        yield Stored(
+            name, (rows, *spec.columns), transposed, [run for run in spec.runs() if run.part == part]
+        )

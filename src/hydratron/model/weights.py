@@ -97,7 +97,9 @@ def _match_tensors(folder: Path, model: Description) -> dict[str, Any]:
             problems.append(f"{name} has the shape {shape}, not {wanted[name]}")
     if problems:
         more = [f"and {len(problems) - 8} more"] if len(problems) > 8 else []
-        raise UserError("\n  ".join([f"the weights in {folder} do not fit the config:", *problems[:8], *more]))
+        raise UserError(
+            "\n  ".join([f"the weights in {folder} do not fit the config:", *problems[:8], *more])
+        )
     return found
 
 

@@ -45,7 +45,9 @@ class Muon:
         self._gather_from_replicas()
         for spec, group in self._by_spec.items():
             for batch in _batches(group):
-                _orthogonalise_in_place(spec, [vars(slot.shard.param)["main_grad"] for slot in batch], batch[0])
+                _orthogonalise_in_place(
+                    spec, [vars(slot.shard.param)["main_grad"] for slot in batch], batch[0]
+                )
         for slot in slots:
             slot.main.addcmul_(slot.grad.add_(slot.main, alpha=self._cfg.weight_decay), apply, value=-lr)
 
@@ -86,7 +88,9 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     """Push each matrix's singular values towards 1 with a few Newton-Schulz steps."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalise(matrices.mT).mT
-    norms = torch.linalg.vector_norm(matrices, dim=2, keepdim=True, dtype=torch.float32).norm(dim=1, keepdim=True)
+    norms = torch.linalg.vector_norm(matrices, dim=2, keepdim=True, dtype=torch.float32).norm(
+        dim=1, keepdim=True
+    )
     x = (matrices / (norms + 1e-12)).to(matrices.dtype).contiguous()
     for a, b, c in NEWTON_SCHULZ:
         gram = _products(x, x)

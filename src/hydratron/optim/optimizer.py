@@ -46,7 +46,10 @@ class Optimizer:
         self._clip = cfg.clip
         zero, some = chunks[0].ddp_config.use_distributed_optimizer, shards[0].param
         config = OptimizerConfig(
-            lr=cfg.lr, bf16=some.dtype == torch.bfloat16, params_dtype=some.dtype, use_distributed_optimizer=zero
+            lr=cfg.lr,
+            bf16=some.dtype == torch.bfloat16,
+            params_dtype=some.dtype,
+            use_distributed_optimizer=zero,
         )
         with cpu.constructing():
             self.megatron = get_megatron_optimizer(config=config, model_chunks=list(chunks))

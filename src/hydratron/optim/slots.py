@@ -37,7 +37,9 @@ def find_slots(shards: Sequence[Shard], wrappers: Sequence[Any]) -> list[Slot]:
     for number, shard in enumerate(shards):
         param: Any = shard.param
         if sharded:
-            owner = next((each for each in sharded if param in getattr(each, "model_param_gbuf_map", ())), None)
+            owner = next(
+                (each for each in sharded if param in getattr(each, "model_param_gbuf_map", ())), None
+            )
             span = owner and owner._get_model_param_range_map(param)["param"]
             start, stop = (span.start, span.end) if span else (0, 0)
             speaks = True

@@ -80,7 +80,13 @@ def run_agent(
     for name in ("torch.distributed.elastic", "torch.multiprocessing"):
         logging.getLogger(name).setLevel(logging.CRITICAL)  # their reports bury the failing rank's own
     spec = WorkerSpec(
-        "trainer", nproc, _OnlyNode(), entrypoint=main, args=arguments, max_restarts=max_restarts, monitor_interval=0.05
+        "trainer",
+        nproc,
+        _OnlyNode(),
+        entrypoint=main,
+        args=arguments,
+        max_restarts=max_restarts,
+        monitor_interval=0.05,
     )
     agent = _Agent(spec, scratch, stop, diagnose)
     # Off the main thread, the agent leaves the signal handlers alone.

@@ -40,7 +40,9 @@ def warm_up() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def run_ranks(work: Callable[[StopRequest, Any], T], nproc: int, max_restarts: int, stop: StopRequest) -> list[T]:
+def run_ranks(
+    work: Callable[[StopRequest, Any], T], nproc: int, max_restarts: int, stop: StopRequest
+) -> list[T]:
     """Call `work(stop, store)` in `nproc` ranks. The first failure ends them all, and is raised here."""
     warm_up()
     from hydratron.training.agent import run_agent

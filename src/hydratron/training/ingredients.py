@@ -49,7 +49,9 @@ def gather_ingredients(cfg: Config, source: Path | None) -> Ingredients:
         name = str(source)
     if name is None and needs_tokenizer(cfg.data):
         if not (name := cfg.model.tokenizer):
-            raise UserError(f"this data is text, and {cfg.model.path or 'the model'} has no tokenizer; set data.tokenizer")
+            raise UserError(
+                f"this data is text, and {cfg.model.path or 'the model'} has no tokenizer; set data.tokenizer"
+            )
     tokenizer = load_tokenizer(name, cfg.data.cache_dir) if name else None
 
     ids = max(tokenizer.get_vocab().values()) + 1 if tokenizer else 0

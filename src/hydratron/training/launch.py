@@ -60,7 +60,9 @@ def _outside_world(cfg: Config) -> int | None:
             "set distributed.nproc=null"
         )
     if cfg.distributed.max_restarts:
-        raise UserError("distributed.max_restarts cannot restart ranks started from outside; use --max-restarts")
+        raise UserError(
+            "distributed.max_restarts cannot restart ranks started from outside; use --max-restarts"
+        )
     return int(os.environ["WORLD_SIZE"])
 
 

@@ -45,13 +45,17 @@ class Learner:
         trainer, device, zero = cfg.trainer, ranks.device, cfg.distributed.zero
         self._ranks, self._timers, self._seq_len = ranks, timers, seq_len
         self.precision = choose_precision(trainer.precision, device)
-        footprint = Footprint(seq_len, self.precision == "bf16", zero, cfg.optim.kind == "muon", trainer.recompute)
+        footprint = Footprint(
+            seq_len, self.precision == "bf16", zero, cfg.optim.kind == "muon", trainer.recompute
+        )
         gpu_bytes = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
         chosen = choose_micro_batch(model.arch, layout, footprint, trainer.global_batch, gpu_bytes)
         self.micro_batch = trainer.micro_batch or min(ranks.gather(chosen))
 
         kernels = choose_kernels(trainer.compile, device)
-        blueprint = Blueprint(model.arch, kernels, balance_coefficient(cfg.model, model.config), trainer.recompute)
+        blueprint = Blueprint(
+            model.arch, kernels, balance_coefficient(cfg.model, model.config), trainer.recompute
+        )
         self._has_experts = model.arch.experts > 0
         modules = build_chunks(blueprint, model.config, layout, seq_len, DTYPES[self.precision], device)
         ddp_config = DistributedDataParallelConfig(
@@ -63,10 +67,14 @@ class Learner:
         )
         self.chunks = [
             # Later chunks reduce their gradients off the critical path, where buckets gain nothing.
-            DistributedDataParallel(config=module.config, ddp_config=ddp_config, module=module, disable_bucketing=n > 0)
+            DistributedDataParallel(
+                config=module.config, ddp_config=ddp_config, module=module, disable_bucketing=n > 0
+            )
             for n, module in enumerate(modules)
         ]
-        self.optimizer = Optimizer(cfg.optim, self.chunks, find_shards(modules, model.arch), trainer.skip_spikes)
+        self.optimizer = Optimizer(
+            cfg.optim, self.chunks, find_shards(modules, model.arch), trainer.skip_spikes
+        )
         register_hooks(self.chunks, self.optimizer.megatron, timers)
         # All ranks that share a batch's rows see them whole, so only one of them counts and hashes them.
         self.speaks_for_rows = not (
@@ -77,7 +85,11 @@ class Learner:
 
     def prepare(self, batch: Batch) -> list[MicroBatch]:
         parts = (slice(row, row + self.micro_batch) for row in range(0, len(batch.tokens), self.micro_batch))
-        return [to_micro_batch(batch.tokens[part], batch.labels[part], None, self._ranks.device) for part in parts]
+        arrays = batch.tokens, batch.labels, getattr(batch, "positions", None)
+        return [
+            to_micro_batch(*(None if array is None else array[part] for array in arrays), self._ranks.device)
+            for part in parts
+        ]
 
     def train_step(self, micro_batches: list[MicroBatch], lr: float) -> dict[str, Tensor]:
         """The results stay on the device; nothing here waits for it."""
@@ -91,7 +103,10 @@ class Learner:
             dist.all_reduce(sums)
         with self._timers.phase("optimizer"):
             tokens = sums[TOKENS].clamp(min=1)
-            results = {"train/loss": sums[LOSS] / tokens, "train/grad_norm": sums[SQUARED_NORM].sqrt() / tokens}
+            results = {
+                "train/loss": sums[LOSS] / tokens,
+                "train/grad_norm": sums[SQUARED_NORM].sqrt() / tokens,
+            }
             self.optimizer.step(lr, results["train/loss"], results["train/grad_norm"], tokens)
         return results | ({"train/aux_loss": sums[BALANCE] / tokens} if self._has_experts else {})
 

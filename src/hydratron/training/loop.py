@@ -73,7 +73,9 @@ class Loop:
         trainer = self.job.cfg.trainer
         place = mpu.get_data_parallel_rank(), mpu.get_data_parallel_world_size()
         with self.timers.phase("eval"):
-            loss = self.learner.evaluate(self.corpus.validation(trainer.global_batch, *place, trainer.eval_batches))
+            loss = self.learner.evaluate(
+                self.corpus.validation(trainer.global_batch, *place, trainer.eval_batches)
+            )
         self.progress.val_loss = loss
         return {} if loss is None else {"val/loss": loss}
 

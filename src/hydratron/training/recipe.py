@@ -75,6 +75,7 @@ def _build(
     stream = corpus.stream(cfg.trainer.global_batch, mpu.get_data_parallel_rank(), layout.dp)
     if state:
         stream.load_state_dict(state["data"])
+    next(corpus.validation(1), None)  # a bad validation file should not wait for the first evaluation
     clock = CudaClock() if ranks.device.type == "cuda" else HostClock()
     timers = Timers(cfg.timers.level, clock, sections=cfg.timers.sections and ranks.rank == 0)
     learner = Learner(cfg, parts.model, layout, corpus.seq_len, ranks, timers)
@@ -93,7 +94,9 @@ def _build(
     open_log(folder.log)
 
     files = model_files(parts.model.config, parts.tokenizer, parts.source) if ranks.rank == 0 else {}
-    saver = Saver(folder.checkpoints, cfg.checkpoint.keep, ranks, learner.optimizer.slots, parts.model.arch, files)
+    saver = Saver(
+        folder.checkpoints, cfg.checkpoint.keep, ranks, learner.optimizer.slots, parts.model.arch, files
+    )
     workload = _workload(cfg, parts, corpus.seq_len, learner.precision, ranks.device)
     monitor = Monitor(job, record["id"], ranks, timers, workload, progress)
     stack.push(lambda kind, *_: monitor.close(failed=kind is not None))
@@ -116,7 +119,9 @@ def _already_done(cfg: Config, progress: Progress, run_dir: Path) -> Outcome | N
     if progress.step >= cfg.trainer.steps:
         log.info("%s is already finished, at step %d. Raise trainer.steps to go on.", run_dir, progress.step)
     elif progress.step >= (cfg.trainer.stop_at or cfg.trainer.steps):
-        log.info("%s is at step %d already. Raise or remove trainer.stop_at to go on.", run_dir, progress.step)
+        log.info(
+            "%s is at step %d already. Raise or remove trainer.stop_at to go on.", run_dir, progress.step
+        )
     else:
         return None
     return Outcome(progress.step, progress.val_loss)
@@ -128,7 +133,9 @@ def _set_first_weights(cfg: Config, parts: Ingredients, learner: Learner, ranks:
         if problem := damage(folder, ranks):
             raise UserError(f"checkpoint.init_from: {folder} is damaged: {problem}")
         fix = "Choose the model and tokenizer that it was trained with."
-        check_same_model(folders.read_state(folder), parts.model.identity(), f"{folder} holds another model", fix)
+        check_same_model(
+            folders.read_state(folder), parts.model.identity(), f"{folder} holds another model", fix
+        )
         load(folder, learner.optimizer.slots, with_moments=False)
         log.info("starting from the weights of %s", folder)
     elif cfg.model.path and cfg.model.pretrained:
@@ -138,7 +145,11 @@ def _set_first_weights(cfg: Config, parts: Ingredients, learner: Learner, ranks:
 
 
 def _claim_folder(
-    job: Job, record: dict[str, Any], start: dict[str, Any], damaged: dict[Path, str], resumed_step: int | None
+    job: Job,
+    record: dict[str, Any],
+    start: dict[str, Any],
+    damaged: dict[Path, str],
+    resumed_step: int | None,
 ) -> float:
     """Bring the folder back to the step that training goes on from. Returns the seconds spent on it so far."""
     folder = RunFolder(job.run_dir)
@@ -153,15 +164,26 @@ def _claim_folder(
     return last_row["perf/elapsed"] if last_row else 0.0
 
 
-def _workload(cfg: Config, parts: Ingredients, seq_len: int, precision: str, device: torch.device) -> Workload:
+def _workload(
+    cfg: Config, parts: Ingredients, seq_len: int, precision: str, device: torch.device
+) -> Workload:
     gpu = find_gpu(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
     peak = None if gpu is None else gpu.bf16_tflops if precision == "bf16" else gpu.fp32_tflops
     return Workload(cfg.trainer.global_batch * seq_len, parts.model.arch.flops_per_token(seq_len), peak)
 
 
-def _introduce(job: Job, parts: Ingredients, layout: Layout, learner: Learner, seq_len: int, ranks: Ranks) -> None:
+def _introduce(
+    job: Job, parts: Ingredients, layout: Layout, learner: Learner, seq_len: int, ranks: Ranks
+) -> None:
     arch, cfg = parts.model.arch, job.cfg
-    axes = {"dp": layout.dp, "tp": layout.tp, "pp": layout.pp, "vpp": layout.vpp, "cp": layout.cp, "ep": layout.ep}
+    axes = {
+        "dp": layout.dp,
+        "tp": layout.tp,
+        "pp": layout.pp,
+        "vpp": layout.vpp,
+        "cp": layout.cp,
+        "ep": layout.ep,
+    }
     split = ", ".join(f"{axis} {size}" for axis, size in axes.items() if size > 1) or "one rank"
     log.info("run_dir: %s", job.run_dir)
     log.info(
@@ -170,4 +192,7 @@ def _introduce(job: Job, parts: Ingredients, layout: Layout, learner: Learner, s
         f"{cfg.trainer.global_batch} rows of {seq_len} tokens a step, {learner.micro_batch} at a time"
     )
     if unused := dropout_fields(parts.model.config):
-        log.info("training without dropout, which would depend on the layout (the config has %s)", ", ".join(unused))
+        log.info(
+            "training without dropout, which would depend on the layout (the config has %s)",
+            ", ".join(unused),
+        )

@@ -32,7 +32,9 @@ class RunFolder:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise UserError(f"another job is using {self.path}; wait for it, or name another run_dir") from None
+                raise UserError(
+                    f"another job is using {self.path}; wait for it, or name another run_dir"
+                ) from None
             try:
                 yield
             finally:
@@ -48,12 +50,16 @@ class RunFolder:
         try:
             record = json.loads(self._record.read_bytes())
         except ValueError:
-            raise UserError(f"{self._record} is damaged; move it away to go on from the checkpoints") from None
+            raise UserError(
+                f"{self._record} is damaged; move it away to go on from the checkpoints"
+            ) from None
         if record["format"] != FORMAT_VERSION:
             raise UserError(f"{self.path} has format {record['format']}, which needs a newer Hydratron")
         return record
 
-    def record_start(self, record: dict[str, Any], start: dict[str, Any], hydra_files: dict[str, str]) -> None:
+    def record_start(
+        self, record: dict[str, Any], start: dict[str, Any], hydra_files: dict[str, str]
+    ) -> None:
         starts = [earlier for earlier in record["starts"] if earlier["step"] < start["step"]] + [start]
         write_durably(self._record, json.dumps(record | {"starts": starts}, indent=1).encode())
         for name, text in hydra_files.items():

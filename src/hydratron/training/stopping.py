@@ -37,7 +37,9 @@ def catching_signals() -> Iterator[StopRequest]:
     """A signal only asks to stop. A second Ctrl-C stops at once."""
     request = StopRequest()
     before = {number: signal.signal(number, request._on_signal) for number in SIGNALS}
-    mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)  # the launcher starts ranks with them held back
+    mask = signal.pthread_sigmask(
+        signal.SIG_UNBLOCK, SIGNALS
+    )  # the launcher starts ranks with them held back
     try:
         yield request
     finally:

@@ -6,7 +6,9 @@ from typing import Any
 from hydratron.model.architecture import Architecture
 from hydratron.model.families import Family, llama, mistral
 
-FIELDS = frozenset({"num_local_experts", "num_experts_per_tok", "router_aux_loss_coef", "output_router_logits"})
+FIELDS = frozenset(
+    {"num_local_experts", "num_experts_per_tok", "router_aux_loss_coef", "output_router_logits"}
+)
 EXPERT = llama.LAYER + "block_sparse_moe.experts.{expert}."
 
 
