@@ -19,6 +19,8 @@ class Batch:
     tokens: np.ndarray  # int64 [rows, seq_len]; padding is 0
     labels: np.ndarray  # int64 [rows, seq_len]; labels[i, t] is tokens[i, t + 1], or IGNORE
     digest: int  # summed over the ranks modulo DIGEST_MODULUS, it is the same on every layout
+    # int64 [rows, seq_len], 0 where a document or the padding starts; None where each row is one document
+    positions: np.ndarray | None = None
 
 
 def rank_slice(global_batch: int, rank: int, world_size: int) -> range:

@@ -21,6 +21,7 @@ from hydratron.data.shard import Shard
 from hydratron.data.storage import key_of, writing_in
 from hydratron.data.worker import Worker
 
+_MAX_WORKERS = 16  # by default; the tokenizer has threads of its own
 _IDLE_SECONDS = 5.0  # after which a thread ends and its worker's memory is given back
 
 
@@ -29,8 +30,10 @@ def cores() -> int:
 
 
 class Cache:
-    def __init__(self, root: Path, workers: int) -> None:
-        self.root, self.workers = root, workers
+    def __init__(self, root: Path, workers: int | None, window: int) -> None:
+        self.root = root
+        self._workers = workers or min(cores(), window)
+        self._most_workers = workers or min(cores(), _MAX_WORKERS)
         self._changed = threading.Condition()  # guards all that follows
         self._queue: deque[tuple[Job, Future[None]]] = deque()
         self._pending: dict[Path, Future[None]] = {}
@@ -51,8 +54,11 @@ class Cache:
         key = key_of(VERSION, shard.format, format.version, source, field, tokenizer and tokenizer.name)
         return Job(shard, self.root / "shards" / key[:2] / key[2:], field, tokenizer)
 
-    def request(self, job: Job) -> Future[None]:
-        """Start on an entry that will be needed. If that fails, `get` tries again and raises."""
+    def request(self, job: Job, hurry: bool = False) -> Future[None]:
+        """Start on an entry that will be needed. If that fails, `get` tries again and raises.
+
+        `hurry` takes all cores, for when no training runs beside the conversion.
+        """
         with self._changed:
             if self._closed:
                 raise RuntimeError("The corpus is closed.")
@@ -60,7 +66,7 @@ class Cache:
                 future = self._pending[job.folder] = Future()
                 self._queue.append((job, future))
                 self._changed.notify()
-                if len(self._threads) < self.workers:
+                if len(self._threads) < (self._most_workers if hurry else self._workers):
                     thread = threading.Thread(target=self._serve, name="hydratron-data", daemon=True)
                     self._threads[thread] = None
                     thread.start()

@@ -6,7 +6,9 @@ from typing import Any, Self
 
 from hydratron.config.data import DataConfig
 from hydratron.data.batch import Batch, make_batch, rank_slice
-from hydratron.data.cache import Cache, cores
+from hydratron.data.cache import Cache
+from hydratron.data.cursor import too_few_tokens
+from hydratron.data.shard import Shard
 from hydratron.data.source import Source
 from hydratron.data.storage import cache_root
 from hydratron.data.stream import Stream
@@ -21,7 +23,7 @@ class Corpus:
 
     def __init__(self, cfg: DataConfig, *, tokenizer: Any = None, vocab_size: int, seed: int) -> None:
         self.cfg, self.tokenizer, self.seed = cfg, tokenizer, seed
-        self.cache = Cache(cache_root(cfg.cache_dir), cfg.workers or min(cfg.window, cores()))
+        self.cache = Cache(cache_root(cfg.cache_dir), cfg.workers, cfg.window)
         configs = cfg.named_sources()
         self._paused = [name for name, each in configs.items() if each.weight == 0]
         try:
@@ -49,6 +51,28 @@ class Corpus:
         """False where the user chose `val_fraction=0`. `validation` then yields nothing."""
         return any(source.validation for source in self.sources)
 
+    def epoch_rows(self) -> int:
+        """The rows in one pass over the training data, all of which is converted for this.
+
+        A blend's pass lasts until each source in use has been through once, so others may repeat in it.
+        """
+        rows = []
+        for source in self.sources:
+            source.convert(source.train)
+            rows.append(sum(map(len, self._windows(source, source.train, keep_tail=False))))
+            if not rows[-1]:
+                raise too_few_tokens(source, self.seq_len)
+        weights = [source.cfg.weight for source in self.sources]
+        end = max((count - 0.5) / weight for count, weight in zip(rows, weights, strict=True))  # see `stream`
+        return sum(max(count, int(end * weight + 0.5)) for count, weight in zip(rows, weights, strict=True))
+
+    def _windows(self, source: Source, shards: list[Shard], keep_tail: bool) -> Iterator[Window]:
+        borrowed = 0
+        for first in range(0, len(shards), self.cut.window):
+            window = Window(source, shards, first, borrowed, self.cut, keep_tail)
+            borrowed = window.borrowed
+            yield window
+
     def stream(self, global_batch: int, rank: int = 0, world_size: int = 1) -> Stream:
         return Stream(
             self.sources,
@@ -74,10 +98,8 @@ class Corpus:
             yield make_batch(mine, places, self.seq_len)
 
     def _validation_rows(self, source: Source) -> Iterator[Row]:
-        shards, borrowed, targets = source.validation, 0, False
-        for first in range(0, len(shards), self.cut.window):
-            window = Window(source, shards, first, borrowed, self.cut, keep_tail=True)
-            borrowed = window.borrowed
+        shards, targets = source.validation, False
+        for window in self._windows(source, shards, keep_tail=True):
             for number in range(len(window)):
                 row = window[number]
                 targets = targets or sum(piece.stop - piece.start for piece in row) > 1

@@ -24,6 +24,12 @@ _PROBED = 32  # how many of the coming shards a state takes samples of
 RESUME_FIX = "Restore that to continue this run, or start a new one in another run_dir."
 
 
+def too_few_tokens(source: Source, seq_len: int) -> UserError:
+    return UserError(
+        f"{source.label} has too few training tokens for one row of {seq_len}. Add data, or lower data.seq_len."
+    )
+
+
 class Cursor:
     def __init__(self, source: Source, cut: Cutting, seed: int, shuffle: bool) -> None:
         self.source, self._cut, self._seed, self._shuffle = source, cut, seed, shuffle
@@ -74,10 +80,7 @@ class Cursor:
                 last_fruitful = self.epoch
                 yield window, numbers
             elif self.epoch > last_fruitful + 1:
-                raise UserError(
-                    f"{self.source.label} has too few training tokens for one row of {self._cut.seq_len}. "
-                    "Add data, or lower data.seq_len."
-                )
+                raise too_few_tokens(self.source, self._cut.seq_len)
             count -= len(numbers)
             self.row += len(numbers)
             if self.row >= len(window):

@@ -1,11 +1,13 @@
 """A source is one list of shards with its way of reading them. A blend has several."""
 
+import os
 from collections.abc import Iterable
+from concurrent.futures import as_completed
 from typing import Any
 
 from hydratron.config.data import SourceConfig
 from hydratron.data.cache import Cache
-from hydratron.data.entry import Entry
+from hydratron.data.entry import Entry, read_footer
 from hydratron.data.files import label_of
 from hydratron.data.formats import Job, formats
 from hydratron.data.listing import hold_out, list_shards
@@ -52,6 +54,20 @@ class Source:
         entry = self._cache.get(self.job(shard))
         entry.check_ids(self._vocab_size)
         return entry
+
+    def convert(self, shards: Iterable[Shard]) -> int:
+        """Convert shards in parallel, and wait. Returns how many were not in the cache."""
+        from rich.console import Console
+        from rich.progress import MofNCompleteColumn, Progress
+
+        jobs = {(job := self.job(shard)).folder: job for shard in shards}
+        futures = [self._cache.request(job, hurry=True) for job in jobs.values() if read_footer(job) is None]
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        quiet = not futures or os.environ.get("RANK", "0") != "0"
+        with Progress(*columns, console=Console(stderr=True), disable=quiet) as progress:
+            for future in progress.track(as_completed(futures), len(futures), description="Preparing shards"):
+                future.result()
+        return len(futures)
 
     def row_length(self) -> int | None:
         """The rows' own length. Validation shards are asked first: a resumed run still needs those."""

@@ -1,18 +1,13 @@
 """What `hydratron prepare` and `hydratron batch` do."""
 
-from concurrent.futures import as_completed
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hydratron.data.cache import cores
 from hydratron.data.corpus import Corpus
-from hydratron.data.entry import read_footer
 from hydratron.data.stream import Stream
 from hydratron.data.window import Piece, check_length
-
-_MAX_WORKERS = 16  # by default; the tokenizer has threads of its own
 
 
 class Prepared(NamedTuple):
@@ -23,27 +18,14 @@ class Prepared(NamedTuple):
 
 def prepare(corpus: Corpus) -> Prepared:
     """Convert and check every shard, in parallel. After an interruption it goes on with the rest."""
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    cache = corpus.cache
-    cache.workers = corpus.cfg.workers or min(cores(), _MAX_WORKERS)
-    jobs = {
-        (job := source.job(shard)).folder: (source, job)
-        for source in corpus.sources
-        for shard in source.validation + source.train
-    }
-    converted, tokens = sum(read_footer(job) is None for _, job in jobs.values()), 0
-    futures = {cache.request(job): (source, job) for source, job in jobs.values()}
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=Console(stderr=True)) as progress:
-        for future in progress.track(as_completed(futures), len(futures), description="Preparing shards"):
-            future.result()
-            source, job = futures[future]
-            entry = source.entry(job.shard)
-            check_length(entry, corpus.cut)
-            tokens += len(entry.tokens)
-    return Prepared(len(jobs), converted, tokens)
+    sizes, converted = {}, 0
+    for source in corpus.sources:
+        shards = source.validation + source.train
+        converted += source.convert(shards)
+        for shard in shards:
+            check_length(entry := source.entry(shard), corpus.cut)
+            sizes[source.job(shard).folder] = len(entry.tokens)
+    return Prepared(len(sizes), converted, sum(sizes.values()))
 
 
 class Origin(NamedTuple):
