@@ -1,4 +1,4 @@
-"""Every layout follows one process. Gradient descent makes each gradient show in the next loss and the weights."""
+"""Every layout follows one process. Gradient descent makes each gradient show in the weights."""
 
 import functools
 

@@ -59,7 +59,8 @@ def export(source: Path, out: Path, dtype_name: str | None = None) -> Path:
 
 
 def _write_weights(stored: StoredTensors, model: Description, dtype: torch.dtype, out: Path) -> None:
-    files, weight_map, total = list(_into_files(model, dtype)), {}, 0
+    files, total = list(_into_files(model, dtype)), 0
+    weight_map: dict[str, str] = {}
     for number, entries in enumerate(files, 1):
         name = (
             "model.safetensors" if len(files) == 1 else f"model-{number:05d}-of-{len(files):05d}.safetensors"

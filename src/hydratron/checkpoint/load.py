@@ -19,12 +19,13 @@ def damage(folder: Path, ranks: Ranks) -> str | None:
 
 def newest_sound(root: Path, ranks: Ranks) -> tuple[Path | None, dict[Path, str]]:
     """The checkpoint to continue from, and what is wrong with each newer one. Nothing is changed."""
-    damaged = {}
+    damaged: dict[Path, str] = {}
     for folder in ranks.from_first(lambda: list_checkpoints(root)):
         if not (problem := damage(folder, ranks)):
             return folder, damaged
         damaged[folder] = problem
-    if damaged or ranks.from_first((root / LATEST).exists):
+    had_one = ranks.from_first((root / LATEST).exists)
+    if damaged or had_one:
         problems = [f"{folder.name}: {problem}" for folder, problem in damaged.items()] or ["they are gone"]
         fix = "Restore one from a backup, or name a new run_dir to start again."
         raise UserError("\n  ".join([f"no checkpoint in {root} can be used:", *problems]) + "\n" + fix)
@@ -35,12 +36,12 @@ def slot_chunks(slot: Slot, state: str | None, flat: Tensor) -> Iterator[Chunk]:
     """`flat` has one value for each element that this rank updates."""
     for piece in slot.shard.pieces:
         for part in piece.within(slot.start, slot.stop):
-            yield chunk_of(slot.shard.spec, state, part.index, part.offsets, part.view(flat, slot.start))
+            yield chunk_of(slot.shard.spec, state, part.place, part.offsets, part.view(flat, slot.start))
 
 
 def load(folder: Path, slots: Sequence[Slot], with_moments: bool) -> None:
     stored = StoredTensors(folder)
-    weights, states = [], []
+    chunks: list[Chunk] = []
     for slot in slots:
         spec, flat = slot.shard.spec, slot.shard.param.detach().view(-1)
         precise = stored.most_precise(spec)
@@ -48,12 +49,12 @@ def load(folder: Path, slots: Sequence[Slot], with_moments: bool) -> None:
         if spec.is_vocabulary:  # its padding is not stored
             flat.zero_()
             slot.main.zero_()
-        weights += [
-            chunk_of(spec, source, piece.index, piece.offsets, piece.view(flat))
+        chunks += [
+            chunk_of(spec, source, piece.place, piece.offsets, piece.view(flat))
             for piece in slot.shard.pieces
         ]
         if slot.has_master:
-            states += slot_chunks(slot, precise, slot.main)
+            chunks += slot_chunks(slot, precise, slot.main)
         for name, moment in slot.moments.items() if with_moments else ():
-            states += slot_chunks(slot, name, moment)
-    stored.read_into(weights + states)
+            chunks += slot_chunks(slot, name, moment)
+    stored.read_into(chunks)

@@ -68,11 +68,13 @@ class Saver:
 
     def write(self, state: dict[str, Any]) -> None:
         """Start writing what was staged. `state` holds `step`, `run_id` and whatever else a resume needs."""
-        self._writing = writing = Future()
+        writing: Future[None] = Future()
+        self._writing = writing
 
         def work() -> None:
             try:
-                writing.set_result(self._write(state))  # type: ignore[func-returns-value]
+                self._write(state)
+                writing.set_result(None)
             except BaseException as error:
                 writing.set_exception(error)
 
@@ -91,9 +93,9 @@ class Saver:
     def _chunks(self, with_optimizer: bool) -> Iterator[Chunk]:
         for slot in self._slots:
             if slot.speaks:
+                yield from slot_chunks(slot, None, slot.weights)
                 master = {MASTER: slot.main} if slot.has_master else {}
-                states = {None: slot.weights, **master, **(slot.moments if with_optimizer else {})}
-                for name, flat in states.items():
+                for name, flat in (master | (slot.moments if with_optimizer else {})).items():
                     yield from slot_chunks(slot, name, flat)
 
     def _write(self, state: dict[str, Any]) -> None:

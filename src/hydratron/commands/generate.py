@@ -40,7 +40,7 @@ def run(run_dir: Path, prompt: str, max_tokens: int, temperature: float, seed: i
             and len(ids) + max_tokens > model.config.max_position_embeddings
         ):
             raise UserError(
-                f"the prompt and --max-tokens exceed the model's {model.config.max_position_embeddings} positions"
+                f"the model has {model.config.max_position_embeddings} positions; lower --max-tokens"
             )
         inputs = torch.tensor([ids], device=model.device)
         sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}

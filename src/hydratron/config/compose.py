@@ -7,6 +7,7 @@ from typing import Any
 
 import hydra
 from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
@@ -26,17 +27,29 @@ def compose(overrides: Sequence[str] = ()) -> Config:
     """The config that these command-line overrides give."""
     register_defaults()
     with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
-        return validate(hydra.compose("config", list(overrides)))
+        return validate(hydra.compose("config", list(overrides)), overrides)
 
 
-def validate(composed: DictConfig) -> Config:
+def validate(composed: DictConfig, overrides: Sequence[str] | None = None) -> Config:
+    """`overrides` are the ones that gave `composed`, by default those of the running Hydra job."""
+    overrides = HydraConfig.get().overrides.task if overrides is None else overrides
     try:
         values = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-        return Config.model_validate(values).absolute()
+        return _with_one_length(Config.model_validate(values).absolute(), overrides)
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
     except ValidationError as error:
         raise UserError(explain(error)) from None
+
+
+def _with_one_length(cfg: Config, overrides: Sequence[str]) -> Config:
+    """`trainer.epochs` replaces `trainer.steps`, unless only the latter is on the command line."""
+    typed = {override.lstrip("+").split("=")[0] for override in overrides}
+    if cfg.trainer.epochs is None or "trainer.steps" not in typed:
+        return cfg
+    if "trainer.epochs" in typed:
+        raise UserError("trainer.steps and trainer.epochs both set the run's length; give only one")
+    return cfg.with_trainer(epochs=None)
 
 
 def explain(error: ValidationError, prefix: str = "") -> str:

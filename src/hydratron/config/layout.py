@@ -80,9 +80,9 @@ def problems(
     if shape.experts and tp > 1 and not layout.sequence_parallel:
         yield "a mixture of experts with distributed.tp needs distributed.sequence_parallel"
     if seq_len and seq_len % (cuts := cp * (tp if layout.sequence_parallel else 1)):
-        yield f"data.seq_len={seq_len} cannot be cut into {cuts} equal parts for context or sequence parallelism"
+        yield f"data.seq_len={seq_len} must be a multiple of {cuts} for context or sequence parallelism"
     if layout.world % (needed := math.lcm(tp * pp * cp, ep * pp)):
-        yield f"this layout needs a multiple of {needed} ranks (distributed.nproc={needed}), not {layout.world}"
+        yield f"this layout needs distributed.nproc={needed} or a multiple of it, not {layout.world}"
     elif global_batch % layout.dp:
         yield f"trainer.global_batch={global_batch} does not divide among {layout.dp} data-parallel ranks"
     elif not (sizes := layout.micro_batches(global_batch)):

@@ -1,4 +1,4 @@
-"""Every config key with its type and default. The files in conf/ choose values; docs/configuration.md explains them."""
+"""Every config key with its type and default. docs/configuration.md explains them."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -34,6 +34,7 @@ class ModelConfig(Section):
 
 class TrainerConfig(Section):
     steps: NonNegativeInt = 1000
+    epochs: PositiveFloat | None = None
     stop_at: PositiveInt | None = None
     time_limit: PositiveFloat | None = None
     global_batch: PositiveInt = 16
@@ -123,6 +124,9 @@ class Config(Section):
             return redact(value) if isinstance(value, str) else value
 
         return clean(self.model_dump())
+
+    def with_trainer(self, **changes: Any) -> Self:
+        return self.model_copy(update={"trainer": self.trainer.model_copy(update=changes)})
 
     def absolute(self) -> Self:
         """The same config with local paths that hold from any folder."""

@@ -92,7 +92,7 @@ def split_into_groups(layout: Layout, ranks: Ranks) -> None:
         expert_tensor_parallel_size=1,
         distributed_timeout_minutes=int(ranks.timeout.total_seconds() // 60) + 1,
     )
-    # Megatron switches random generators around dropout. There is none, so take the tracker that does nothing.
+    # Megatron switches random generators around dropout. There is none, so this tracker does nothing.
     random.initialize_rng_tracker(inference_rng_tracker=True)
 
 

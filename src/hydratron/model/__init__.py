@@ -1,1 +1,1 @@
-"""From a transformers config to a Megatron `GPTModel`. The modules that only describe a model need no torch."""
+"""From a transformers config to a Megatron `GPTModel`. Describing a model needs no torch."""

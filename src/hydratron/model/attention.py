@@ -46,15 +46,15 @@ class Attention(nn.Module):
 
 def attend(q: Tensor, k: Tensor, v: Tensor, window: int | None, lengths: list[int] | None) -> Tensor:
     if lengths is None:
-        return _causal(*(part.permute(1, 2, 0, 3) for part in (q, k, v)), window).permute(2, 0, 1, 3)
+        return _causal(window, *(part.permute(1, 2, 0, 3) for part in (q, k, v))).permute(2, 0, 1, 3)
     documents = (
         part.transpose(0, 1).flatten(0, 1).transpose(0, 1)[None].split(lengths, 2) for part in (q, k, v)
     )
-    outs = [_causal(*document, window)[0].transpose(0, 1) for document in zip(*documents, strict=True)]
+    outs = [_causal(window, *document)[0].transpose(0, 1) for document in zip(*documents, strict=True)]
     return torch.cat(outs).unflatten(0, (q.shape[1], q.shape[0])).transpose(0, 1)
 
 
-def _causal(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+def _causal(window: int | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """On [rows, heads, positions, head size]."""
     length = q.shape[2]
     windowed = window is not None and window < length

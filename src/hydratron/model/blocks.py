@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hydratron.model.architecture import Architecture
 from hydratron.model.inputs import MicroBatch
-from hydratron.model.kernels import Kernels
+from hydratron.model.kernels import Kernels, rms_norm
 from hydratron.model.matmul import linear
 
 
@@ -37,7 +37,7 @@ class Norm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.bias is None:
-            return F.rms_norm(x, self.weight.shape, self.weight, self.eps)
+            return rms_norm(x, self.weight, self.eps)
         return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
 
 

@@ -7,6 +7,8 @@ import torch
 from megatron.core import parallel_state as mpu
 from torch import Tensor
 
+from hydratron.data import IGNORE, Batch
+
 
 @dataclass
 class MicroBatch:
@@ -25,28 +27,26 @@ def context_slice(seq_len: int) -> slice:
     return slice(mpu.get_context_parallel_rank() * length, (mpu.get_context_parallel_rank() + 1) * length)
 
 
-def to_micro_batch(
-    tokens: np.ndarray, labels: np.ndarray, positions: np.ndarray | None, device: torch.device
-) -> MicroBatch:
-    """Labels are negative where nothing is supervised. Positions are 0 where a document starts."""
-
+def to_micro_batch(batch: Batch, rows: slice, device: torch.device) -> MicroBatch:
     def send(array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(np.ascontiguousarray(array))
         return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
+    tokens, labels = batch.tokens[rows], batch.labels[rows]
     mine = context_slice(tokens.shape[1])
     targets = labels[:, mine].T.ravel()
-    supervised = np.flatnonzero(targets >= 0)
+    supervised = np.flatnonzero(targets != IGNORE)
     lengths = None
-    if positions is None:
+    if batch.positions is None:
         positions = np.arange(tokens.shape[1])[None]
     else:
+        positions = batch.positions[rows]
         lengths = np.diff(np.flatnonzero(positions.ravel() == 0), append=positions.size).tolist()
     return MicroBatch(
         tokens=send(tokens[:, mine]),
         positions=send(positions.T),
         supervised=send(supervised),
         targets=send(targets[supervised]),
-        row_weights=send((labels >= 0).sum(1, dtype=np.float32)),
+        row_weights=send((labels != IGNORE).sum(1, dtype=np.float32)),
         document_lengths=lengths,
     )

@@ -1,9 +1,13 @@
-"""The elementwise parts of a layer, as plain functions that `torch.compile` can fuse."""
+"""The elementwise parts of a layer, as plain functions that `torch.compile` can fuse.
+
+Where nothing is compiled, two of them have gradients written by hand, which save passes and memory.
+"""
 
 import functools
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +34,54 @@ def activate(x: Tensor, activation: str, gated: bool) -> Tensor:
     return _ACTIVATIONS[activation](gate) * up
 
 
+class _SwiGlu(torch.autograd.Function):
+    """Keeps only its input, and writes both halves of the gradient in place."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        gate, up = x.chunk(2, dim=-1)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+        (x,) = ctx.saved_tensors
+        (gate, up), grad_x = x.chunk(2, dim=-1), torch.empty_like(x)
+        grad_gate, grad_up = grad_x.chunk(2, dim=-1)
+        torch.ops.aten.silu.out(gate, out=grad_up).mul_(grad)
+        torch.ops.aten.silu_backward.grad_input(
+            torch.mul(grad, up, out=grad_gate), gate, grad_input=grad_gate
+        )
+        return grad_x
+
+
+def _activate_eagerly(x: Tensor, activation: str, gated: bool) -> Tensor:
+    return _SwiGlu.apply(x) if gated and activation == "silu" else activate(x, activation, gated)
+
+
+class _CpuRmsNorm(torch.autograd.Function):
+    """torch fuses this norm only on CUDA. Its gradient is a layer norm's at mean 0, less the centring."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        norms = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        scale = norms.square_().div_(len(weight)).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).to(x.dtype).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
+        x, weight, scale = ctx.saved_tensors
+        grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, x, weight.shape, torch.zeros_like(scale), scale, weight.float(), None, [True, True, False]
+        )
+        return grad_x.add_((grad @ weight).unsqueeze(-1) * scale / len(weight)), grad_weight, None
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _CpuRmsNorm.apply(x, weight, eps) if x.is_cpu else F.rms_norm(x, weight.shape, weight, eps)
+
+
 def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), signed_sin)
 
@@ -45,7 +97,7 @@ def softmax_gradient(
 
 @dataclass(frozen=True)
 class Kernels:
-    activate: Callable[..., Tensor] = activate
+    activate: Callable[..., Tensor] = _activate_eagerly
     rotate: Callable[..., Tensor] = rotate
     softmax_gradient: Callable[..., tuple[Tensor, Tensor]] = softmax_gradient
 
@@ -55,7 +107,7 @@ def choose_kernels(compile: bool | None, device: torch.device) -> Kernels:
     plain = Kernels()
     if not (device.type == "cuda" if compile is None else compile):
         return plain
-    compiled = Kernels(*(torch.compile(getattr(plain, field.name)) for field in fields(plain)))
+    compiled = Kernels(torch.compile(activate), torch.compile(rotate), torch.compile(softmax_gradient))
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
     except Exception as error:  # whatever the toolchain raises

@@ -23,7 +23,7 @@ _RENAMED = {
 class Piece(NamedTuple):
     """A rectangle of one layer's or expert's tensor, held by consecutive elements of a parameter."""
 
-    index: tuple[int, ...]
+    place: tuple[int, ...]  # layer, then expert
     offsets: tuple[int, ...]
     shape: tuple[int, ...]
     start: int
@@ -45,7 +45,7 @@ class Piece(NamedTuple):
             whole_rows = 0 if column else (stop - at) // width
             shape = (whole_rows, width) if whole_rows else (1, min(width - column, stop - at))
             offsets = tuple(base + more for base, more in zip(self.offsets, (row, column), strict=False))
-            yield Piece(self.index, offsets, shape[: len(self.shape)], at)
+            yield Piece(self.place, offsets, shape[: len(self.shape)], at)
             at += math.prod(shape)
 
 

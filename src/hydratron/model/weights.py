@@ -41,7 +41,7 @@ def random_weights(arch: Architecture, seed: int) -> WeightSource:
         (top, left), (rows, columns) = piece.offsets, piece.shape
         for first in range(top - top % _ROWS_PER_SEED, top + rows, _ROWS_PER_SEED):
             low, high = max(first, top), min(first + _ROWS_PER_SEED, top + rows)
-            generator = np.random.default_rng([seed, zlib.crc32(spec.key.encode()), *piece.index, first])
+            generator = np.random.default_rng([seed, zlib.crc32(spec.key.encode()), *piece.place, first])
             block = generator.standard_normal((high - first, *spec.columns), dtype=np.float32)
             out[low - top : high - top] = torch.from_numpy(block[low - first :, left : left + columns] * std)
 
@@ -54,7 +54,7 @@ def pretrained_weights(folder: Path, model: Description) -> WeightSource:
     def fill(spec: TensorSpec, piece: Piece, out: torch.Tensor) -> None:
         top, bottom = piece.offsets[0], piece.offsets[0] + piece.shape[0]
         columns = [slice(at, at + size) for at, size in zip(piece.offsets[1:], piece.shape[1:], strict=True)]
-        for tensor in stored_tensors(model.family, spec, piece.index):
+        for tensor in stored_tensors(model.family, spec, piece.place):
             for run in tensor.runs:
                 low, high = max(run.row, top), min(run.row + run.rows, bottom)
                 if low < high:
@@ -110,7 +110,8 @@ def _open_files(folder: Path) -> dict[str, Any]:
             f"{folder} has no model.safetensors. Pickled weights are not loaded: save the model again with "
             "transformers, or set model.pretrained=false to take the architecture alone."
         )
-    tensors, path = {}, index
+    tensors: dict[str, Any] = {}
+    path = index
     try:
         names = [single.name] if single.exists() else json.loads(index.read_bytes())["weight_map"].values()
         for name in sorted(set(names)):

@@ -72,7 +72,7 @@ class Optimizer:
         self._norm_parts.append(torch.zeros(1, device=some.device))  # a rank may speak for nothing
 
     def fill(self, source: WeightSource) -> None:
-        """Set the weights and their master copies together: a stale master would undo them at the first step."""
+        """Set the weights and their master copies: a stale master would undo them at the first step."""
 
         def fill_slot(slot: Slot) -> None:
             param = slot.shard.param.detach().view(-1)

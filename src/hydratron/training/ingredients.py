@@ -32,7 +32,7 @@ class Ingredients:
 
 
 def model_folder(cfg: Config, run_dir: Path | None = None) -> Path | None:
-    """Where a transformers model's config and tokenizer are. A run outlives its source, as checkpoints copy them."""
+    """Where a transformers model's config and tokenizer are. Checkpoints copy them, in case they go away."""
     if cfg.model.path is None:
         return None
     try:
@@ -47,11 +47,10 @@ def gather_ingredients(cfg: Config, source: Path | None) -> Ingredients:
     name = cfg.data.tokenizer
     if name is None and source and any((source / file).exists() for file in _TOKENIZER_FILES):
         name = str(source)
-    if name is None and needs_tokenizer(cfg.data):
-        if not (name := cfg.model.tokenizer):
-            raise UserError(
-                f"this data is text, and {cfg.model.path or 'the model'} has no tokenizer; set data.tokenizer"
-            )
+    if name is None and needs_tokenizer(cfg.data) and not (name := cfg.model.tokenizer):
+        raise UserError(
+            f"text needs a tokenizer, and {cfg.model.path or 'the model'} has none; set data.tokenizer"
+        )
     tokenizer = load_tokenizer(name, cfg.data.cache_dir) if name else None
 
     ids = max(tokenizer.get_vocab().values()) + 1 if tokenizer else 0

@@ -84,11 +84,9 @@ class Learner:
         )
 
     def prepare(self, batch: Batch) -> list[MicroBatch]:
-        parts = (slice(row, row + self.micro_batch) for row in range(0, len(batch.tokens), self.micro_batch))
-        arrays = batch.tokens, batch.labels, getattr(batch, "positions", None)
+        starts = range(0, len(batch.tokens), self.micro_batch)
         return [
-            to_micro_batch(*(None if array is None else array[part] for array in arrays), self._ranks.device)
-            for part in parts
+            to_micro_batch(batch, slice(row, row + self.micro_batch), self._ranks.device) for row in starts
         ]
 
     def train_step(self, micro_batches: list[MicroBatch], lr: float) -> dict[str, Tensor]:

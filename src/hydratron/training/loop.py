@@ -98,8 +98,8 @@ class Loop:
             self.monitor.log(values | {"train/skipped": int(guard["skipped"])}, digest)
         if diverged:
             raise UserError(
-                f"the loss or gradient was not finite in {guard['longest_nonfinite_run']:.0f} steps in a row, "
-                f"by step {self.progress.step}. None of them was applied, and earlier checkpoints are kept. "
+                f"the loss or gradient was not finite {guard['longest_nonfinite_run']:.0f} times in a row "
+                f"by step {self.progress.step}. Those updates were skipped, and earlier checkpoints are kept. "
                 "Lower optim.lr, or look at the data with `hydratron batch`."
             )
         if saves:

@@ -4,6 +4,7 @@ Everything that can refuse the job comes before `_claim_folder`, the first write
 """
 
 import logging
+import math
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -64,12 +65,18 @@ def _build(
     checkpoint, damaged = newest_sound(folder.checkpoints, ranks)
     state = folders.read_state(checkpoint) if checkpoint else None
     parts = gather_ingredients(cfg, model_folder(cfg, job.run_dir))
-    changes = check_continuation(state, cfg, parts.model.identity()) if state else []
+    corpus = stack.enter_context(parts.open_corpus(cfg))
     progress = Progress(**state["progress"]) if state else Progress()
+    if cfg.trainer.epochs:
+        rows_left = (
+            cfg.trainer.epochs * ranks.from_first(corpus.epoch_rows) - progress.tokens // corpus.seq_len
+        )
+        cfg = cfg.with_trainer(steps=progress.step + math.ceil(rows_left / cfg.trainer.global_batch))
+        job = replace(job, cfg=cfg)
+    changes = check_continuation(state, cfg, parts.model.identity()) if state else []
     if state and (outcome := _already_done(cfg, progress, job.run_dir)):
         return outcome
 
-    corpus = stack.enter_context(parts.open_corpus(cfg))
     layout = choose_layout(cfg, parts.model.shape, ranks.world, corpus.seq_len)
     split_into_groups(layout, ranks)
     stream = corpus.stream(cfg.trainer.global_batch, mpu.get_data_parallel_rank(), layout.dp)
@@ -117,7 +124,8 @@ def _fit(loop: Loop) -> Outcome:
 
 def _already_done(cfg: Config, progress: Progress, run_dir: Path) -> Outcome | None:
     if progress.step >= cfg.trainer.steps:
-        log.info("%s is already finished, at step %d. Raise trainer.steps to go on.", run_dir, progress.step)
+        length = "trainer.epochs" if cfg.trainer.epochs else "trainer.steps"
+        log.info("%s is already finished, at step %d. Raise %s to go on.", run_dir, progress.step, length)
     elif progress.step >= (cfg.trainer.stop_at or cfg.trainer.steps):
         log.info(
             "%s is at step %d already. Raise or remove trainer.stop_at to go on.", run_dir, progress.step
@@ -151,7 +159,7 @@ def _claim_folder(
     damaged: dict[Path, str],
     resumed_step: int | None,
 ) -> float:
-    """Bring the folder back to the step that training goes on from. Returns the seconds spent on it so far."""
+    """Bring the folder back to the step that training goes on from. Returns the seconds spent so far."""
     folder = RunFolder(job.run_dir)
     for checkpoint, problem in damaged.items():
         aside = folders.set_aside(checkpoint)
@@ -189,10 +197,11 @@ def _introduce(
     log.info(
         f"{parts.model.config.model_type} with {parameter_count(arch):,} parameters, vocabulary {arch.vocab:,}; "
         f"{cfg.optim.kind}, {learner.precision} on {ranks.device.type}, {split}; "
-        f"{cfg.trainer.global_batch} rows of {seq_len} tokens a step, {learner.micro_batch} at a time"
+        f"{cfg.trainer.steps:,} steps of {cfg.trainer.global_batch} rows of {seq_len} tokens, "
+        f"{learner.micro_batch} rows at a time"
     )
     if unused := dropout_fields(parts.model.config):
         log.info(
-            "training without dropout, which would depend on the layout (the config has %s)",
+            "training without dropout, which would depend on the layout (%s)",
             ", ".join(unused),
         )

@@ -1,0 +1,84 @@
+"""The hooks on the installed release's real models and configs."""
+
+import logging
+
+import pytest
+from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.optimizer import OptimizerConfig
+from megatron.core.transformer import TransformerConfig
+
+from hydratron.config.compose import compose
+from hydratron.config.layout import Layout
+from hydratron.engine import hooks, releases
+from hydratron.engine.env import init_env
+from hydratron.engine.ranks import joined, split_into_groups
+from hydratron.errors import UserError
+from hydratron.metrics.timers import Timers
+from hydratron.model.description import describe
+from hydratron.training.learner import Learner
+from tests.support import SMALL_MODEL, layout, train
+
+
+@pytest.fixture
+def build():
+    init_env()
+    with joined(60) as ranks:
+        split_into_groups(Layout(), ranks)
+
+        def learner(settings):
+            cfg = compose([*SMALL_MODEL, *layout(settings)])
+            return Learner(cfg, describe(cfg.model, None), Layout(), 16, ranks, Timers())
+
+        yield learner
+
+
+def callbacks(config):
+    return config.no_sync_func, config.grad_sync_func, config.param_sync_func
+
+
+def test_without_overlap_only_scaling_finalising_and_timers_are_set(build):
+    learner, timers = build("zero=true"), Timers()
+    hooks.register_hooks(learner.chunks, learner.optimizer.megatron, timers)
+    config = learner.chunks[0].config
+    assert callbacks(config) == (None, None, None)
+    assert config.grad_scale_func == learner.optimizer.megatron.scale_loss
+    assert config.finalize_model_grads_func is hooks.finalize_summed_grads
+    assert config.timers is learner.optimizer.megatron.config.timers is timers
+
+
+def test_settings_come_from_the_configs_and_registering_twice_is_harmless(build):
+    learner = build("zero=true overlap=true")
+    (chunk,), optimizer = learner.chunks, learner.optimizer.megatron
+    assert callbacks(chunk.config) == (chunk.no_sync, chunk.start_grad_sync, None)
+    chunk.ddp_config.align_param_gather = True
+    optimizer.config.align_grad_reduce = False  # as in a release that keeps it there
+    for _ in range(2):
+        hooks.register_hooks([chunk], optimizer)
+        assert callbacks(chunk.config) == (chunk.no_sync, None, chunk.start_param_sync)
+
+
+def test_several_chunks_each_get_lists(build):
+    first, second = build("overlap=true"), build("overlap=true")
+    chunks = first.chunks + second.chunks
+    hooks.register_hooks(chunks, first.optimizer.megatron)
+    expected = [chunk.no_sync for chunk in chunks], [chunk.start_grad_sync for chunk in chunks], None
+    assert [callbacks(chunk.config) for chunk in chunks] == [expected] * 2
+
+
+def test_fallbacks_are_logged_once(build, caplog, monkeypatch):
+    monkeypatch.setattr(hooks, "_reported", set())
+    with caplog.at_level(logging.INFO, "hydratron"):
+        build("zero=true"), build("zero=true")
+    (message,) = [message for message in caplog.messages if "fallbacks" in message]
+    for name, default in hooks.DEFAULTS.items():
+        configs = DistributedDataParallelConfig, OptimizerConfig, TransformerConfig
+        assert (f"{name}={default} (default)" in message) != any(releases.has_field(c, name) for c in configs)
+
+
+def test_uneven_stages_work_or_are_refused_by_name(small, tmp_path):
+    uneven = [*small, "model.config.num_hidden_layers=3", *layout("nproc=2 pp=2")]
+    if releases.has_field(TransformerConfig, "pipeline_model_parallel_layout"):
+        assert len(train(tmp_path, *uneven)) == 6
+    else:
+        with pytest.raises(UserError, match=r"megatron-core 0\.12\.\d+ cannot split 3 layers"):
+            train(tmp_path, *uneven)
