@@ -26,6 +26,18 @@ def run(run_dir: Path, step: int, full: bool) -> None:
         stream.skip(step - 1 - start["step"])
         for sample in describe(stream, parts.tokenizer):
             source = f" [{sample.source}]" if cfg.data.kind == "blend" else ""
-            print(f"sample {sample.index}{source}: {'; '.join(map(str, sample.origins))}")
-            shown = repr(sample.tokens if sample.text is None else sample.text)  # no raw terminal codes
-            print(f"  {shown if full or len(shown) <= PREVIEW else shown[:PREVIEW] + ' ...'}")
+            if not sample.conversations:
+                print(f"sample {sample.index}{source}: {'; '.join(map(str, sample.origins))}")
+                print(f"  {_shown(sample.tokens if sample.text is None else sample.text, full)}")
+                continue
+            print(f"sample {sample.index}{source}:")
+            for origin, stretches in zip(sample.origins, sample.conversations, strict=True):
+                print(f"  {origin}")
+                for supervised, tokens in stretches:
+                    text = _shown(parts.tokenizer.decode(tokens), full)
+                    print(f"    {'supervised' if supervised else 'context':<10} {len(tokens):>5}  {text}")
+
+
+def _shown(value: str | list[int], full: bool) -> str:
+    shown = repr(value)  # no raw terminal codes
+    return shown if full or len(shown) <= PREVIEW else shown[:PREVIEW] + " ..."

@@ -2,7 +2,7 @@
 
 from omegaconf import DictConfig
 
-from hydratron.data import prepare
+from hydratron.data import packing_summaries, prepare
 from hydratron.training.app import hydra_job
 from hydratron.training.ingredients import gather_ingredients, model_folder
 
@@ -11,6 +11,9 @@ def run(composed: DictConfig) -> None:
     with hydra_job(composed) as job:
         with gather_ingredients(job.cfg, model_folder(job.cfg)).open_corpus(job.cfg) as corpus:
             done = prepare(corpus)
+            for summary in packing_summaries(corpus):
+                print(summary)
         print(
-            f"{done.shards:,} shards with {done.tokens:,} tokens are ready; {done.converted:,} were converted now"
+            f"{done.shards:,} shards with {done.tokens:,} tokens are ready; "
+            f"{done.converted:,} were converted now"
         )

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from hydratron.config.section import Section
 
-SourceKind = Literal["demo", "falcon", "text", "tokens"]
+SourceKind = Literal["demo", "falcon", "text", "tokens", "chat"]
 
 # The name of the only source of a corpus that is no blend. A blend continues such a run under this name.
 MAIN_SOURCE = "main"
@@ -19,9 +19,11 @@ _OPTIONS = {
     "falcon": ("path", "val_path", "root", "field"),
     "text": ("path", "val_path", "val_fraction", "field"),
     "tokens": ("path", "val_path", "val_fraction"),
+    "chat": ("path", "val_path", "val_fraction", "field", "too_long"),
     "blend": (),
 }
 _PATHS = ("path", "val_path", "root")
+_WINDOW = 4
 
 
 def is_url(path: str) -> bool:
@@ -48,11 +50,12 @@ class _Files(Section):
     val_fraction: float | None = Field(None, ge=0, le=0.5)  # held out without val_path; unset is 0.01
     root: str | None = None  # falcon: what the listed names are relative to
     field: str | None = None  # the JSON key or Parquet column; unset is `text`, else `content`
+    too_long: Literal["drop", "truncate", "error"] | None = None  # chat: longer than a row; unset is drop
 
     @model_validator(mode="after")
     def _check_options(self) -> Self:
         allowed = _OPTIONS[self.kind]
-        for option in (*_PATHS, "val_fraction", "field"):
+        for option in (*_PATHS, "val_fraction", "field", "too_long"):
             value = getattr(self, option)
             if value == "":
                 raise ValueError(f"`{option}` is empty. Give it a value, or set it to null.")
@@ -82,9 +85,11 @@ class DataConfig(_Files):
     kind: SourceKind | Literal["blend"] = "demo"
     sources: dict[str, SourceConfig] = Field(default_factory=dict)
     tokenizer: str | None = None  # a hub id, a folder or "demo"; unset is the model's
+    chat_template: str | None = Field(None, min_length=1)  # a Jinja file, or the tokenizer to take it from
+    isolate_documents: bool = False  # no attention across documents; conversations never have any
     seq_len: int | None = Field(None, ge=2)  # unset is the rows' own length, else 2048
     shuffle: bool = True
-    window: int = Field(4, ge=1)  # how many shards have their rows shuffled together
+    window: int = Field(_WINDOW, ge=1)  # how many shards have their rows shuffled together
     workers: int | None = Field(None, ge=1)  # shards converted at a time; unset follows the cores
     cache_dir: str | None = None  # unset is $HYDRATRON_CACHE, else $XDG_CACHE_HOME/hydratron
 
@@ -97,6 +102,10 @@ class DataConfig(_Files):
                 "data=blend needs a source with a weight above 0. "
                 "Add one: '+data.sources.web={kind: text, path: web/, weight: 1}'"
             )
+        if self.chat_template and not any(each.kind == "chat" for each in (self, *self.sources.values())):
+            raise ValueError("`chat_template` is for conversations. Choose data=chat, or remove it.")
+        if self.kind == "chat" and self.window != _WINDOW:
+            raise ValueError("chat data takes no `window`, as all its rows are shuffled together. Remove it.")
         if self.cache_dir is not None and is_url(self.cache_dir):
             raise ValueError("data.cache_dir is memory-mapped, so it cannot be a URL. Name a folder.")
         return self
@@ -112,6 +121,8 @@ class DataConfig(_Files):
         update = self._absolute_paths(*_PATHS, "cache_dir")
         if self.tokenizer not in (None, "demo") and Path(str(self.tokenizer)).expanduser().is_dir():
             update |= self._absolute_paths("tokenizer")
+        if self.chat_template and Path(self.chat_template).expanduser().exists():
+            update |= self._absolute_paths("chat_template")
         update["sources"] = {
             name: source.model_copy(update=source._absolute_paths(*_PATHS))
             for name, source in self.sources.items()

@@ -3,6 +3,7 @@
     listing    config -> shards (files)
     formats/   shard -> chunks of tokens; `worker` runs them and `cache` keeps the result as an `entry`
     window     a few entries -> rows
+    packing    all entries of conversations -> rows; `template` found their replies
     cursor     one source's endless order of rows, and the position in it
     stream     the sources' rows, blended -> this rank's `batch`
     corpus     ties these together
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from hydratron.data.tokenizer import load_tokenizer as load_tokenizer
     from hydratron.data.tools import Sample as Sample
     from hydratron.data.tools import describe as describe
+    from hydratron.data.tools import packing_summaries as packing_summaries
     from hydratron.data.tools import prepare as prepare
 
 _MODULES = {
@@ -35,6 +37,7 @@ _MODULES = {
     "load_tokenizer": "tokenizer",
     "Sample": "tools",
     "describe": "tools",
+    "packing_summaries": "tools",
     "prepare": "tools",
 }
 __all__ = list(_MODULES)

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import xxhash
 
-from hydratron.data.window import Row
+from hydratron.data.entry import Piece, Row
+from hydratron.data.formats import formats
+from hydratron.data.window import Cutting
 from hydratron.errors import UserError
 
 IGNORE = -100  # the label of a position without a target
@@ -36,18 +38,46 @@ def rank_slice(global_batch: int, rank: int, world_size: int) -> range:
     return range(rank * rows, (rank + 1) * rows)
 
 
-def make_batch(rows: list[Row], places: range, seq_len: int) -> Batch:
-    tokens, labels = np.empty((2, len(rows), seq_len), np.int64)
+def make_batch(rows: list[Row], places: range, cut: Cutting) -> Batch:
+    tokens, labels = np.empty((2, len(rows), cut.seq_len), np.int64)
+    positions = np.empty_like(tokens) if cut.positions else None
     digest = 0
-    for row, place, row_tokens, row_labels in zip(rows, places, tokens, labels, strict=True):
-        size = 0
+    for number, (row, place) in enumerate(zip(rows, places, strict=True)):
+        row_tokens, row_labels, size = tokens[number], labels[number], 0
         for entry, start, stop in row:
             row_tokens[size : size + stop - start] = entry.tokens[start:stop]
             size += stop - start
-        if size < seq_len:
+        if size < cut.seq_len:
             row_tokens[size:] = 0
         targets = max(size - 1, 0)
         row_labels[:targets] = row_tokens[1 : targets + 1]
         row_labels[targets:] = IGNORE
+        if positions is not None:
+            positions[number] = _isolate(row, row_labels, cut)
         digest += xxhash.xxh3_64_intdigest(row_tokens, place)
-    return Batch(tokens, labels, digest % DIGEST_MODULUS)
+    return Batch(tokens, labels, digest % DIGEST_MODULUS, positions)
+
+
+def _isolate(row: Row, labels: np.ndarray, cut: Cutting) -> np.ndarray:
+    """Take away the labels that cross a boundary or lie outside a reply, and return the row's positions."""
+    begins, target = np.zeros(cut.seq_len + 1, bool), np.ones(cut.seq_len + 1, bool)
+    size = 0
+    for piece in row:
+        if piece.entry.chat:
+            begins[size] = True
+            target[size : size + piece.stop - piece.start] = piece.in_reply()
+        elif cut.isolate:
+            begins[size] = begins[size + _later_documents(piece, cut)] = True
+        size += piece.stop - piece.start
+    begins[size] = True  # the padding
+    labels[begins[1:] | ~target[1:]] = IGNORE
+    places = np.arange(cut.seq_len)
+    return places - np.maximum.accumulate(places * begins[:-1])
+
+
+def _later_documents(piece: Piece, cut: Cutting) -> np.ndarray:
+    """Where documents begin, counted from the piece's start."""
+    entry, start, stop = piece
+    if formats()[entry.shard.format].documents:
+        return entry.starts[slice(*entry.starts.searchsorted([start, stop]))] - start
+    return np.flatnonzero(entry.tokens[start:stop] == cut.end_of_text) + 1

@@ -8,21 +8,30 @@ from hydratron.config.data import DataConfig
 from hydratron.data.batch import Batch, make_batch, rank_slice
 from hydratron.data.cache import Cache
 from hydratron.data.cursor import too_few_tokens
+from hydratron.data.entry import Row
+from hydratron.data.formats import formats
+from hydratron.data.packing import Packing
 from hydratron.data.shard import Shard
 from hydratron.data.source import Source
 from hydratron.data.storage import cache_root
 from hydratron.data.stream import Stream
-from hydratron.data.window import Cutting, Row, Window
+from hydratron.data.tokenizer import load_chat_template
+from hydratron.data.window import Cutting, Window, open_window
 from hydratron.errors import UserError
 
 DEFAULT_SEQ_LEN = 2048
 
 
 class Corpus:
-    """`rank` and `world_size` are the data-parallel ones. Several processes may pass the same rank."""
+    """`rank` and `world_size` are the data-parallel ones. Several processes may pass the same rank.
+
+    `cfg.chat_template` is set on `tokenizer`, so that whoever saves the tokenizer saves the template too.
+    """
 
     def __init__(self, cfg: DataConfig, *, tokenizer: Any = None, vocab_size: int, seed: int) -> None:
         self.cfg, self.tokenizer, self.seed = cfg, tokenizer, seed
+        if cfg.chat_template and tokenizer is not None:
+            tokenizer.chat_template = load_chat_template(cfg.chat_template)
         self.cache = Cache(cache_root(cfg.cache_dir), cfg.workers, cfg.window)
         configs = cfg.named_sources()
         self._paused = [name for name, each in configs.items() if each.weight == 0]
@@ -32,12 +41,30 @@ class Corpus:
                 for name, each in configs.items()
                 if each.weight
             ]
+            end_of_text = self._end_of_text() if cfg.isolate_documents else None
             own = None if cfg.seq_len else self._row_length()
         except BaseException:
             self.close()
             raise
         self.seq_len: int = cfg.seq_len or own or DEFAULT_SEQ_LEN
-        self.cut = Cutting(self.seq_len, cfg.seq_len is None, cfg.window)
+        self.cut = Cutting(
+            self.seq_len,
+            own_length=cfg.seq_len is None,
+            window=cfg.window,
+            isolate=cfg.isolate_documents,
+            positions=cfg.isolate_documents or any(source.chat for source in self.sources),
+            end_of_text=end_of_text,
+        )
+
+    def _end_of_text(self) -> int | None:
+        token = getattr(self.tokenizer, "eos_token_id", None)
+        for shard in (shard for source in self.sources for shard in source.train + source.validation):
+            if token is None and not formats()[shard.format].documents:
+                raise UserError(
+                    f"{shard.label} does not say where its documents begin, so data.isolate_documents "
+                    "needs their end-of-text token. Set data.tokenizer to the one that the file was made with."
+                )
+        return token
 
     def _row_length(self) -> int | None:
         lengths = {source.label: length for source in self.sources if (length := source.row_length())}
@@ -51,6 +78,13 @@ class Corpus:
         """False where the user chose `val_fraction=0`. `validation` then yields nothing."""
         return any(source.validation for source in self.sources)
 
+    @property
+    def stop_tokens(self) -> list[int]:
+        """What a model that was trained on these conversations ends its turn with."""
+        return sorted(
+            {token for each in self.sources if each.template for token in each.template.stop_tokens}
+        )
+
     def epoch_rows(self) -> int:
         """The rows in one pass over the training data, all of which is converted for this.
 
@@ -59,17 +93,17 @@ class Corpus:
         rows = []
         for source in self.sources:
             source.convert(source.train)
-            rows.append(sum(map(len, self._windows(source, source.train, keep_tail=False))))
+            rows.append(sum(map(len, self._windows(source, source.train, validation=False))))
             if not rows[-1]:
                 raise too_few_tokens(source, self.seq_len)
         weights = [source.cfg.weight for source in self.sources]
         end = max((count - 0.5) / weight for count, weight in zip(rows, weights, strict=True))  # see `stream`
         return sum(max(count, int(end * weight + 0.5)) for count, weight in zip(rows, weights, strict=True))
 
-    def _windows(self, source: Source, shards: list[Shard], keep_tail: bool) -> Iterator[Window]:
+    def _windows(self, source: Source, shards: list[Shard], validation: bool) -> Iterator[Window | Packing]:
         borrowed = 0
-        for first in range(0, len(shards), self.cut.window):
-            window = Window(source, shards, first, borrowed, self.cut, keep_tail)
+        for first in range(0, len(shards), self.cut.window_of(source)):
+            window = open_window(source, shards, first, borrowed, self.cut, validation)
             borrowed = window.borrowed
             yield window
 
@@ -95,11 +129,11 @@ class Corpus:
         rows = (row for turn in turns for row in turn if row)
         for batch in islice(iter(lambda: list(islice(rows, global_batch)), []), max_batches):
             mine = [batch[place] if place < len(batch) else [] for place in places]
-            yield make_batch(mine, places, self.seq_len)
+            yield make_batch(mine, places, self.cut)
 
     def _validation_rows(self, source: Source) -> Iterator[Row]:
         shards, targets = source.validation, False
-        for window in self._windows(source, shards, keep_tail=True):
+        for window in self._windows(source, shards, validation=True):
             for number in range(len(window)):
                 row = window[number]
                 targets = targets or sum(piece.stop - piece.start for piece in row) > 1

@@ -3,6 +3,7 @@
 Each epoch permutes the shards, takes them a window at a time, and permutes the rows within the window. That
 needs no row counts in advance, so training starts once the first window is converted. The position is the
 epoch, the window's first shard, the tokens borrowed from it, and the rows taken from it.
+Conversations are packed all together, so their files make one window.
 """
 
 from collections.abc import Iterator
@@ -12,11 +13,13 @@ from typing import Any
 
 import numpy as np
 
+from hydratron.data.entry import Row
 from hydratron.data.fingerprint import culprit, probe, relative_names, seal
+from hydratron.data.packing import Packing
 from hydratron.data.shard import Shard
 from hydratron.data.source import Source
 from hydratron.data.storage import key_of
-from hydratron.data.window import Cutting, Row, Window
+from hydratron.data.window import Cutting, Window, open_window
 from hydratron.errors import UserError
 
 _POSITION = ("epoch", "shard", "borrowed", "row")
@@ -26,7 +29,8 @@ RESUME_FIX = "Restore that to continue this run, or start a new one in another r
 
 def too_few_tokens(source: Source, seq_len: int) -> UserError:
     return UserError(
-        f"{source.label} has too few training tokens for one row of {seq_len}. Add data, or lower data.seq_len."
+        f"{source.label} has too few training tokens for one row of {seq_len}. "
+        "Add data, or lower data.seq_len."
     )
 
 
@@ -34,7 +38,7 @@ class Cursor:
     def __init__(self, source: Source, cut: Cutting, seed: int, shuffle: bool) -> None:
         self.source, self._cut, self._seed, self._shuffle = source, cut, seed, shuffle
         self.epoch = self.shard = self.borrowed = self.row = 0
-        self._window: Window | None = None
+        self._window: Window | Packing | None = None
         self._rows = np.arange(0)  # the order of the window's rows
         self._orders: dict[int, list[Shard]] = {}  # of the shards, by epoch
         self._probes: dict[str, str] = {}
@@ -61,17 +65,19 @@ class Cursor:
             self._orders[epoch] = [shards[each] for each in self._permutation(len(shards), epoch).tolist()]
         return self._orders[epoch]
 
-    def _open(self) -> Window:
+    def _open(self) -> Window | Packing:
         if self._window is None:
-            shards, size = self._order(self.epoch), self._cut.window
-            self._window = Window(self.source, shards, self.shard, self.borrowed, self._cut, keep_tail=False)
+            shards, size = self._order(self.epoch), self._cut.window_of(self.source)
+            self._window = open_window(
+                self.source, shards, self.shard, self.borrowed, self._cut, validation=False
+            )
             self._rows = self._permutation(len(self._window), self.epoch, self.shard)
             # The next window, and the shard that it may borrow from.
             coming = shards[self.shard + size : self.shard + 2 * size + 1]
             self.source.prefetch(coming or self._order(self.epoch + 1)[: size + 1])
         return self._window
 
-    def _advance(self, count: int) -> Iterator[tuple[Window, np.ndarray]]:
+    def _advance(self, count: int) -> Iterator[tuple[Window | Packing, np.ndarray]]:
         last_fruitful = self.epoch
         while count:
             window = self._open()
@@ -84,7 +90,7 @@ class Cursor:
             count -= len(numbers)
             self.row += len(numbers)
             if self.row >= len(window):
-                self.shard += self._cut.window
+                self.shard += self._cut.window_of(self.source)
                 self._window, self.borrowed, self.row = None, window.borrowed, 0
                 if self.shard >= len(self.source.train):
                     self.epoch, self.shard, self.borrowed = self.epoch + 1, 0, 0
@@ -105,12 +111,14 @@ class Cursor:
             "held_out": source.train[-1].part[1],
             "field": source.field,
             "tokenizer": source.tokenizer and source.tokenizer.vocabulary,
+            "template": source.template and key_of(source.template.source, source.template.variables)[:16],
+            "too_long": source.too_long,
         }
 
     def _content(self) -> dict[str, str | None]:
         """Seals against changes of the same size: the window's tokens, and samples of what follows."""
         names = self._names
-        entries = self._open().entries if self.row else []
+        entries = self._open().entries if self.row or self.source.chat else []
         coming = self._order(self.epoch)[self.shard :][:_PROBED]
         samples = None
         if not any(shard.remote for shard in coming):
@@ -147,6 +155,8 @@ class Cursor:
             "held_out": "another part is held out (data.val_path, data.val_fraction, or the last files)",
             "field": f"data.field was {state['field']} and is {now['field']}",
             "tokenizer": "the tokenizer (data.tokenizer) is another one",
+            "template": "the chat template (data.chat_template) is another one",
+            "too_long": f"data.too_long was {state['too_long']} and is {now['too_long']}",
         }
         for name, cause in causes.items():
             if now[name] != state[name]:

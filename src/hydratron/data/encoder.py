@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -64,22 +64,25 @@ class Encoder:
 
 
 @cache
-def load_encoder(path: Path) -> Encoder:
-    """Load what `tokenizer.export_tokenizer` wrote."""
+def load_backend(path: Path) -> tuple[dict[str, Any], Any]:
+    """Load what `tokenizer.export_tokenizer` wrote: its settings, and the tokenizer."""
     header, body = path.read_bytes().split(b"\n", 1)
     settings = json.loads(header)
-    if settings["backend"]:
-        from tokenizers import Tokenizer
+    if not settings["backend"]:
+        return settings, pickle.loads(body)  # the user's own tokenizer object, never a data file
+    from tokenizers import Tokenizer
 
-        backend = Tokenizer.from_buffer(body)
-        backend.encode_special_tokens = settings["split_special_tokens"]
+    backend = Tokenizer.from_buffer(body)
+    backend.encode_special_tokens = settings["split_special_tokens"]
+    return settings, backend
 
-        def tokenize(texts: list[str]) -> list[list[int]]:
+
+def load_encoder(path: Path) -> Encoder:
+    settings, backend = load_backend(path)
+
+    def tokenize(texts: list[str]) -> list[list[int]]:
+        if settings["backend"]:
             return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
-    else:
-        tokenizer = pickle.loads(body)  # the user's own tokenizer object, never a data file
-
-        def tokenize(texts: list[str]) -> list[list[int]]:
-            return tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        return backend(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
     return Encoder(tokenize, settings["end_of_text"], settings["top"])

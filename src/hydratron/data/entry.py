@@ -2,7 +2,8 @@
 
 An entry is one file: arrays back to back, then a JSON footer that says where they lie, then the footer's
 length. The arrays are `tokens`, and for each document its first token (`starts`) and its place in the source
-(`numbers`). Tokens that a local source already holds back to back stay there and are not copied.
+(`numbers`). Conversations also have `replies`: the start and stop of each run of supervised tokens, in turn.
+Tokens that a local source already holds back to back stay there and are not copied.
 """
 
 import json
@@ -10,7 +11,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -20,7 +21,7 @@ from hydratron.data.shard import Shard
 from hydratron.data.storage import atomic_write
 from hydratron.errors import UserError
 
-VERSION = 1
+VERSION = 2
 _FILE = "entry"
 _SMALL = 1 << 16  # bytes. A map holds a file descriptor, and one batch can span thousands of tiny files.
 
@@ -31,10 +32,15 @@ class Entry:
     tokens: np.ndarray
     starts: np.ndarray
     numbers: np.ndarray
+    replies: np.ndarray
     row_length: int | None
     low: int  # the smallest id
     high: int
-    digest: str  # of the tokens
+    digest: str  # of the tokens and replies
+
+    @property
+    def chat(self) -> bool:
+        return len(self.replies) > 0
 
     def place(self, token: int) -> tuple[str, int]:
         """Where a token lies in the source, such as ("row", 7) or ("line", 12)."""
@@ -69,6 +75,9 @@ class Entry:
         size = len(self.tokens)
         if share in (0, 1):
             return int(share) * size
+        if self.chat:  # whole conversations, and at least one held out
+            count = len(self.starts)
+            return int(self.starts[min(count - 1, max(1, round(share * count)))])
         if self.row_length:
             rows = -(-size // self.row_length)
             return min(size, max(1, min(rows - 1, round(share * rows))) * self.row_length)
@@ -79,10 +88,23 @@ class Entry:
         return int(near[np.abs(near - (size - held)).argmin()]) if len(near) else max(0, size - held)
 
 
+class Piece(NamedTuple):
+    entry: Entry
+    start: int
+    stop: int
+
+    def in_reply(self) -> np.ndarray:
+        """For each token of a conversation, whether it is supervised."""
+        return self.entry.replies.searchsorted(np.arange(self.start, self.stop), "right") % 2 == 1
+
+
+Row = list[Piece]  # shorter than seq_len in all, it is filled up with padding
+
+
 def write_entry(job: Job, chunks: Iterable[Chunk]) -> None:
     size, low, high, digest = 0, 0, 0, xxhash.xxh3_64()
     dtype, row_length, source_offset = "<u2", None, None
-    documents: dict[str, list[np.ndarray]] = {"starts": [], "numbers": []}
+    documents: dict[str, list[np.ndarray]] = {"starts": [], "numbers": [], "replies": []}
     with atomic_write(job.folder / _FILE) as file:
         for chunk in chunks:
             if size == 0:
@@ -97,6 +119,8 @@ def write_entry(job: Job, chunks: Iterable[Chunk]) -> None:
             )
             documents["starts"].append(np.asarray(chunk.starts, "<i8") + size)
             documents["numbers"].append(np.asarray(chunk.numbers, "<i8"))
+            documents["replies"].append(np.asarray(chunk.replies, "<i8") + size)
+            digest.update(documents["replies"][-1].data)
             size += len(chunk.tokens)
         arrays = {"tokens": (dtype, source_offset or 0, size)}
         file.write(bytes(-file.tell() % 8))

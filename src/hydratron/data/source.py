@@ -1,5 +1,6 @@
 """A source is one list of shards with its way of reading them. A blend has several."""
 
+import logging
 import os
 from collections.abc import Iterable
 from concurrent.futures import as_completed
@@ -11,9 +12,13 @@ from hydratron.data.entry import Entry, read_footer
 from hydratron.data.files import label_of
 from hydratron.data.formats import Job, formats
 from hydratron.data.listing import hold_out, list_shards
+from hydratron.data.packing import Packing
 from hydratron.data.shard import Shard
+from hydratron.data.template import Template
 from hydratron.data.tokenizer import export_tokenizer
 from hydratron.errors import UserError
+
+log = logging.getLogger(__name__)
 
 _MAYBE_EMPTY = 1 << 13  # bytes. A file without tokens still has a header or a footer.
 
@@ -23,13 +28,17 @@ class Source:
         self.name, self.cfg, self._cache, self._vocab_size = name, cfg, cache, vocab_size
         self.label = label_of(cfg.path or "the demo corpus")
         self.train, self.validation = list_shards(cfg, cache.root)
-        self.tokenizer = None
+        self.tokenizer = self.template = None
+        self.chat = cfg.kind == "chat"
+        self.too_long = (cfg.too_long or "drop") if self.chat else None
+        self._packings: dict[tuple[int, bool], Packing] = {}
         self.field = cfg.field or ("content" if cfg.kind == "falcon" else None)
         known = formats()
         if raw := next((s for s in self.train + self.validation if not known[s.format].tokenized), None):
             if tokenizer is None:
                 raise UserError(f"{raw.label} holds raw text, which needs a tokenizer. Set data.tokenizer.")
-            self.tokenizer = export_tokenizer(tokenizer, cache.root)
+            self.template = Template.of(tokenizer) if self.chat else None
+            self.tokenizer = export_tokenizer(tokenizer, cache.root, self.template)
         elif cfg.field is not None:
             raise UserError(
                 f"{self.label} lists packed shards only, which have no fields. Remove data.field."
@@ -69,10 +78,21 @@ class Source:
                 future.result()
         return len(futures)
 
+    def packing(self, seq_len: int, validation: bool) -> Packing:
+        """The rows of a chat source. What became of its conversations is logged once."""
+        if (key := (seq_len, validation)) not in self._packings:
+            assert self.too_long is not None
+            self.convert(self.validation + self.train)
+            entries = [self.entry(shard) for shard in (self.validation if validation else self.train)]
+            label = f"The {'validation' if validation else 'training'} set of {self.label}"
+            self._packings[key] = Packing(entries, seq_len, self.too_long, label)
+            log.info("%s", self._packings[key].summary)
+        return self._packings[key]
+
     def row_length(self) -> int | None:
         """The rows' own length. Validation shards are asked first: a resumed run still needs those."""
         known = formats()
         for shard in self.validation + self.train:
-            if known[shard.format].shape != "stream" and len((entry := self.entry(shard)).tokens):
+            if known[shard.format].shape in ("rows", "either") and len((entry := self.entry(shard)).tokens):
                 return entry.row_length
         return None

@@ -14,8 +14,9 @@ import numpy as np
 from hydratron.config.data import MAIN_SOURCE
 from hydratron.data.batch import Batch, make_batch, rank_slice
 from hydratron.data.cursor import RESUME_FIX, Cursor
+from hydratron.data.entry import Row
 from hydratron.data.source import Source
-from hydratron.data.window import Cutting, Row
+from hydratron.data.window import Cutting
 from hydratron.errors import UserError
 
 STATE_VERSION = 1
@@ -37,6 +38,7 @@ class Stream:
         world_size: int,
     ) -> None:
         self.global_batch, self.seq_len = global_batch, cut.seq_len
+        self._cut = cut
         self._places = rank_slice(global_batch, rank, world_size)
         self._new_cursors = lambda: {source.name: Cursor(source, cut, seed, shuffle) for source in sources}
         self._cursors = self._new_cursors()
@@ -45,6 +47,7 @@ class Stream:
             "data.shuffle": shuffle,
             "data.seq_len": cut.seq_len,
             "data.window": cut.window,
+            "data.isolate_documents": cut.isolate,
         }
         self._weights = {source.name: source.cfg.weight for source in sources}
         self._drawn = np.zeros(len(sources), np.int64)  # rows of each source since the weights last changed
@@ -59,7 +62,7 @@ class Stream:
         return self
 
     def __next__(self) -> Batch:
-        return make_batch([row for _, row in self.next_rows(self._places)], self._places, self.seq_len)
+        return make_batch([row for _, row in self.next_rows(self._places)], self._places, self._cut)
 
     def next_rows(self, places: range) -> list[tuple[str, Row]]:
         """Move on by one global batch. Returns the source and the row at each of `places` in it."""
@@ -114,7 +117,7 @@ class Stream:
         for name, now in reversed(self._settings.items()):  # the seed last, as data.shuffle can hide it
             if (saved := state["settings"][name]) != now:
                 raise UserError(
-                    f"{name} was {saved} and is {now}, which changes the data order. {RESUME_FIX}"
+                    f"{name} was {saved} and is {now}, which changes the rows or their order. {RESUME_FIX}"
                 )
         cursors, paused = self._new_cursors(), dict.fromkeys(self._paused)
         for name, saved in state["sources"].items():

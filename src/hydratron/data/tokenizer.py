@@ -2,12 +2,14 @@
 
 import json
 import pickle
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hydratron.config.data import redact
 from hydratron.data.demo import END_OF_TEXT, demo_tokenizer_file
 from hydratron.data.storage import atomic_write, cache_root, key_of
+from hydratron.data.template import TEMPLATE_FIX, Template
 from hydratron.errors import UserError
 
 
@@ -34,14 +36,35 @@ def load_tokenizer(name: str, cache_dir: str | None = None) -> Any:
     return tokenizer
 
 
+def load_chat_template(name: str) -> Any:
+    """`name` is a Jinja file, or the hub id or folder of a tokenizer."""
+    path = Path(name).expanduser()
+    try:
+        if path.is_file() or path.suffix in (".jinja", ".jinja2", ".j2"):
+            template = path.read_text("utf-8-sig")
+        else:
+            from transformers import AutoTokenizer
+
+            template = AutoTokenizer.from_pretrained(
+                path if path.is_dir() else name, trust_remote_code=False
+            ).chat_template
+    except Exception as error:  # as in `load_tokenizer`
+        raise UserError(
+            redact(f"The chat template {name} cannot be loaded. {TEMPLATE_FIX} The cause: {error}")
+        ) from None
+    if not template:
+        raise UserError(f"{name} holds no chat template. {TEMPLATE_FIX}")
+    return template
+
+
 class Exported(NamedTuple):
     path: Path  # named after all that decides the tokens, so that cache entries are never stale
     vocabulary: str  # a digest for the stream's state, which unlike that name survives a library upgrade
 
 
-def export_tokenizer(tokenizer: Any, root: Path) -> Exported:
+def export_tokenizer(tokenizer: Any, root: Path, template: Template | None = None) -> Exported:
     """Write the tokenizer to the cache, for `encoder.load_encoder`."""
-    if tokenizer.eos_token_id is None:
+    if template is None and tokenizer.eos_token_id is None:
         raise UserError(
             f"The tokenizer {tokenizer.name_or_path} has no end-of-text token to put between documents. "
             "Choose another with data.tokenizer, or set eos_token in its tokenizer_config.json."
@@ -49,7 +72,13 @@ def export_tokenizer(tokenizer: Any, root: Path) -> Exported:
     vocabulary = tokenizer.get_vocab()
     digest = key_of(vocabulary, tokenizer.eos_token_id)
     backend = getattr(tokenizer, "backend_tokenizer", None)
+    if template and (backend is None or getattr(tokenizer, "sanitize_control_tokens", False)):
+        raise UserError(
+            f"The tokenizer {tokenizer.name_or_path} cannot say where in a text its tokens lie. "
+            "For data=chat, set data.tokenizer to one with a tokenizer.json and no sanitize_control_tokens."
+        )
     settings = {
+        "template": template and asdict(template),
         "backend": backend is not None,
         "end_of_text": tokenizer.eos_token_id,
         "top": max(vocabulary.values()),

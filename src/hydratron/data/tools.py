@@ -1,13 +1,16 @@
 """What `hydratron prepare` and `hydratron batch` do."""
 
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hydratron.data.corpus import Corpus
+from hydratron.data.entry import Piece
 from hydratron.data.stream import Stream
-from hydratron.data.window import Piece, check_length
+from hydratron.data.window import check_length
 
 
 class Prepared(NamedTuple):
@@ -28,6 +31,16 @@ def prepare(corpus: Corpus) -> Prepared:
     return Prepared(len(sizes), converted, sum(sizes.values()))
 
 
+def packing_summaries(corpus: Corpus) -> list[str]:
+    """How full each chat source's rows are, and what became of conversations that are too long."""
+    return [
+        source.packing(corpus.seq_len, validation).summary
+        for source in corpus.sources
+        if source.chat
+        for validation in ([False, True] if source.validation else [False])
+    ]
+
+
 class Origin(NamedTuple):
     """Where consecutive tokens of a sample come from."""
 
@@ -44,6 +57,11 @@ class Origin(NamedTuple):
         return f"{self.file}, {place}{span}"
 
 
+class Stretch(NamedTuple):
+    supervised: bool
+    tokens: list[int]
+
+
 @dataclass(frozen=True)
 class Sample:
     index: int  # in the global batch
@@ -51,6 +69,7 @@ class Sample:
     origins: list[Origin]
     tokens: list[int]  # without padding
     text: str | None
+    conversations: list[list[Stretch]]  # one for each origin; none if the source is not chat
 
 
 def _origin(piece: Piece) -> Origin:
@@ -59,11 +78,19 @@ def _origin(piece: Piece) -> Origin:
     return Origin(entry.shard.label, unit, first, last, range(start, stop))
 
 
+def _stretches(piece: Piece) -> list[Stretch]:
+    pairs = zip(piece.in_reply().tolist(), piece.entry.tokens[piece.start : piece.stop].tolist(), strict=True)
+    return [
+        Stretch(supervised, [token for _, token in run]) for supervised, run in groupby(pairs, itemgetter(0))
+    ]
+
+
 def describe(stream: Stream, tokenizer: Any = None) -> list[Sample]:
     """Consume the stream's next global batch, and return all its samples, whatever the stream's rank."""
     samples = []
     for index, (source, row) in enumerate(stream.next_rows(range(stream.global_batch))):
         tokens = np.concatenate([entry.tokens[start:stop] for entry, start, stop in row], dtype=int).tolist()
         text = None if tokenizer is None else tokenizer.decode(tokens)
-        samples.append(Sample(index, source, [_origin(piece) for piece in row], tokens, text))
+        chats = [_stretches(piece) for piece in row if piece.entry.chat]
+        samples.append(Sample(index, source, [_origin(piece) for piece in row], tokens, text, chats))
     return samples

@@ -7,22 +7,13 @@ tokens it borrowed. So no token is dropped, and no window needs a shard that cam
 
 from bisect import bisect_right
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from hydratron.data.entry import Entry
+from hydratron.data.entry import Entry, Piece, Row
 from hydratron.data.formats import formats
+from hydratron.data.packing import Packing
 from hydratron.data.shard import Shard
 from hydratron.data.source import Source
 from hydratron.errors import UserError
-
-
-class Piece(NamedTuple):
-    entry: Entry
-    start: int
-    stop: int
-
-
-Row = list[Piece]  # shorter than seq_len in all, it is filled up with padding
 
 
 @dataclass(frozen=True)
@@ -30,6 +21,12 @@ class Cutting:
     seq_len: int
     own_length: bool  # seq_len came from the data, so a shard with other rows is a mistake
     window: int  # shards
+    isolate: bool  # documents, as conversations always are
+    positions: bool  # whether a row of any source may hold several that are isolated
+    end_of_text: int | None  # ends a document in the formats that do not say where one begins
+
+    def window_of(self, source: Source) -> int:
+        return len(source.train) + len(source.validation) if source.chat else self.window
 
 
 class Window:
@@ -95,6 +92,14 @@ class Window:
         entry, start, stop = run[0]
         start += (number - self._firsts[index]) * self._seq_len
         return [Piece(entry, start, min(stop, start + self._seq_len))]
+
+
+def open_window(
+    source: Source, shards: list[Shard], first: int, borrowed: int, cut: Cutting, validation: bool
+) -> Window | Packing:
+    if source.chat:
+        return source.packing(cut.seq_len, validation)
+    return Window(source, shards, first, borrowed, cut, keep_tail=validation)
 
 
 def check_length(entry: Entry, cut: Cutting) -> None:

@@ -35,6 +35,7 @@ class Chunk:
     row_length: int | None = None  # None: a stream, whose rows may run on into the next shard
     starts: Sequence[int] | np.ndarray = ()  # where in this chunk a document begins
     numbers: Sequence[int] | np.ndarray = ()  # each of those documents' place in the file, in `Format.unit`
+    replies: Sequence[int] = ()  # conversations: where in this chunk each reply starts and stops, in turn
     offset: int | None = None  # the byte at which the file holds these very tokens, which saves a copy
 
 
@@ -42,9 +43,10 @@ class Chunk:
 class Format:
     read: Callable[[IO[bytes], Job], Iterator[Chunk]]
     suffixes: Mapping[str, tuple[str, ...]]  # by data.kind
-    shape: Literal["rows", "stream", "either"]
+    shape: Literal["rows", "stream", "either", "conversations"]
     unit: Callable[[Shard], str] = lambda shard: "document"  # what `Chunk.numbers` counts
     tokenized: bool = True  # False: the reader needs `Job.tokenizer`
+    documents: bool = False  # whether its chunks say where documents begin
     companion_suffix: str | None = None  # of a second file beside each shard
     version: int = 1  # raise it when the same file would give other tokens
 

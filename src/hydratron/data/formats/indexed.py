@@ -54,4 +54,4 @@ def read(file: IO[bytes], job: Job) -> Iterator[Chunk]:
         done += len(chunk.tokens)
 
 
-FORMAT = Format(read, {"tokens": (".bin",)}, shape="stream", companion_suffix=".idx")
+FORMAT = Format(read, {"tokens": (".bin",)}, shape="stream", documents=True, companion_suffix=".idx")

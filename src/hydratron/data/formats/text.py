@@ -82,4 +82,5 @@ FORMAT = Format(
     shape="stream",
     unit=_records.unit,
     tokenized=False,
+    documents=True,
 )
