@@ -2,15 +2,25 @@
 
 import json
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 
-def model_files(config: Any, tokenizer: Any, source: Path | None) -> dict[str, bytes]:
-    """`source` is the folder that the model came from, if any."""
+def model_files(
+    config: Any, tokenizer: Any, source: Path | None, stop_tokens: Sequence[int] = ()
+) -> dict[str, bytes]:
+    """`source` is the folder that the model came from, if any. `stop_tokens` end a turn of a conversation."""
     files = {"config.json": json.dumps(_portable(config), indent=2, sort_keys=True).encode()}
     if source and (source / "generation_config.json").exists():
         files["generation_config.json"] = (source / "generation_config.json").read_bytes()
+    if stop_tokens:  # a base model would stop at end-of-text only
+        generation = json.loads(files.get("generation_config.json", "{}"))
+        ends = generation.get("eos_token_id", config.eos_token_id)
+        ends = [*stop_tokens, *(ends if isinstance(ends, list) else [ends])]
+        generation["eos_token_id"] = [token for token in dict.fromkeys(ends) if token is not None]
+        generation.pop("_from_model_config", None)  # with it, transformers may prefer config.json
+        files["generation_config.json"] = json.dumps(generation, indent=2).encode()
     if tokenizer is not None:
         with tempfile.TemporaryDirectory() as scratch:
             tokenizer.save_pretrained(scratch)

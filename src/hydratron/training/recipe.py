@@ -100,7 +100,9 @@ def _build(
     progress.elapsed_seconds = max(progress.elapsed_seconds, elapsed)
     open_log(folder.log)
 
-    files = model_files(parts.model.config, parts.tokenizer, parts.source) if ranks.rank == 0 else {}
+    files = {}
+    if ranks.rank == 0:
+        files = model_files(parts.model.config, parts.tokenizer, parts.source, corpus.stop_tokens)
     saver = Saver(
         folder.checkpoints, cfg.checkpoint.keep, ranks, learner.optimizer.slots, parts.model.arch, files
     )
