@@ -21,7 +21,7 @@ from hydratron.data.shard import open_shard
 from hydratron.errors import UserError
 
 # A scheduler sends these to every process of a job. The trainer decides when to stop.
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Worker:

@@ -15,7 +15,7 @@ from hydratron.metrics.timers import Timers
 
 log = logging.getLogger(__name__)
 
-SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
 TIME_LIMIT = 255  # a reason to stop, beside the signals' numbers
 STUCK = 124  # an exit status, as the `timeout` command's
 
