@@ -15,6 +15,7 @@ class Job:
     group: str | None = None  # the sweep
     hydra_files: dict[str, str] = field(default_factory=dict)  # the contents of .hydra/
     started: float = field(default_factory=time.time)
+    spent: float = 0.0  # seconds of trainer.time_limit that the sweep's earlier jobs used
 
 
 @dataclass(frozen=True)

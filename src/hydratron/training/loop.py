@@ -81,7 +81,7 @@ class Loop:
 
     def _agree_on_stopping(self) -> int:
         limit = self.job.cfg.trainer.time_limit
-        late = limit and time.time() - self.job.started > limit
+        late = limit and self.job.spent + time.time() - self.job.started > limit
         return self.ranks.largest(self.stop.reason or (TIME_LIMIT if late else 0))
 
     def _close_step(self, values: dict[str, Any], digest: int, logs: bool, saves: bool) -> None:
