@@ -19,8 +19,7 @@ from torch import Tensor, nn
 from hydratron.model.blocks import Blueprint
 from hydratron.model.inputs import MicroBatch
 from hydratron.model.matmul import add_weight_grad, already_added, project
-
-CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28}
+from hydratron.model.memory import CHUNK_LOGITS
 
 
 class OutputLoss(nn.Module):

@@ -2,10 +2,19 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hydratron.config.layout import Layout
 from hydratron.model.architecture import Architecture
 from hydratron.model.tensors import TensorSpec, tensor_specs
+
+# These bound the scratch memory of the loss and of Muon.
+CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28}
+MUON_BATCH_ELEMENTS = 1 << 26
+
+# What a GPU must keep free: the allocator fragments, and CUDA and NCCL have buffers of their own.
+FREE_SHARE, FREE_BYTES = 0.1, 2e9
+CPU_ACTIVATION_BYTES = 1e9
 
 
 @dataclass(frozen=True)
@@ -17,6 +26,42 @@ class Footprint:
     zero: bool
     muon: bool
     recompute: bool
+
+    @property
+    def element_bytes(self) -> int:
+        return 2 if self.bf16 else 4
+
+
+class Memory(NamedTuple):
+    """Bytes on one rank, at the peak of a step."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    scratch: int
+
+    def fits(self, gpu_bytes: float) -> bool:
+        return sum(self) <= usable_bytes(gpu_bytes)
+
+
+def usable_bytes(gpu_bytes: float) -> float:
+    return (1 - FREE_SHARE) * gpu_bytes - FREE_BYTES
+
+
+def stage_memory(
+    arch: Architecture, layout: Layout, footprint: Footprint, global_batch: int, micro_batch: int, device: str
+) -> list[Memory]:
+    """For a rank of each pipeline stage."""
+    micro_batches = global_batch // layout.dp // micro_batch
+    return [
+        Memory(
+            **state_bytes(arch, layout, footprint, pp_rank),
+            activations=activation_bytes(arch, layout, footprint, micro_batch, micro_batches, pp_rank),
+            scratch=scratch_bytes(arch, layout, footprint, micro_batch, pp_rank, device),
+        )
+        for pp_rank in range(layout.pp)
+    ]
 
 
 def local_elements(spec: TensorSpec, arch: Architecture, layout: Layout, pp_rank: int) -> int:
@@ -34,15 +79,16 @@ def local_elements(spec: TensorSpec, arch: Architecture, layout: Layout, pp_rank
 
 
 def state_bytes(arch: Architecture, layout: Layout, footprint: Footprint, pp_rank: int) -> dict[str, int]:
-    sizes = {"weights": 0, "gradients": 0, "optimizer": 0}
+    """Exact. With `zero` the optimizer's is the mean over replicas, and the buffers' alignment is left out."""
+    elements, optimizer = 0, 0.0
     for spec in tensor_specs(arch):
-        elements = local_elements(spec, arch, layout, pp_rank)
+        local = local_elements(spec, arch, layout, pp_rank)
         replicas = layout.world // (layout.pp * (layout.ep if spec.is_expert else layout.tp))
         moments = 1 if footprint.muon and spec.is_hidden_matrix else 2
-        sizes["weights"] += elements * (2 if footprint.bf16 else 4)
-        sizes["gradients"] += elements * 4
-        sizes["optimizer"] += elements * 4 * (moments + footprint.bf16) // (replicas if footprint.zero else 1)
-    return sizes
+        elements += local
+        optimizer += local * 4 * (moments + footprint.bf16) / (replicas if footprint.zero else 1)
+    weights = elements * footprint.element_bytes
+    return {"weights": weights, "gradients": elements * 4, "optimizer": round(optimizer)}
 
 
 def activation_bytes(
@@ -54,25 +100,66 @@ def activation_bytes(
     pp_rank: int,
 ) -> int:
     """What autograd keeps at the peak of a step."""
-    tp, top_k = layout.tp, arch.top_k
-    stream = arch.hidden / (tp if layout.sequence_parallel else 1)
-    queries, keys = arch.heads * arch.head_dim / tp, arch.kv_heads * arch.head_dim / tp
-    attention = 4 * queries + 3 * keys + (queries + keys) * arch.qk_norm
-    inner = arch.ffn * (4 if arch.gated else 2)
-    mlp = top_k * (inner + 2 * arch.hidden) / tp if arch.experts else inner / tp
-    layer = 4 * stream + attention + mlp
+    stream = _stream_width(arch, layout) * footprint.element_bytes
+    layer = stream if footprint.recompute else _layer_bytes(arch, layout, footprint, micro_batch)
     depths = layout.stage_layers(arch.layers)[pp_rank :: layout.pp]
     # The schedule runs this many chunks forward before the first of them runs backward.
-    ahead = (
-        layout.pp - pp_rank
-        if layout.vpp == 1
-        else 2 * (layout.pp - pp_rank - 1) + (layout.vpp - 1) * layout.pp + 1
-    )
-    layers = min(ahead, micro_batches * layout.vpp) * sum(depths) / layout.vpp
-    elements = layers * stream + layer if footprint.recompute else layers * layer
-    if pp_rank == layout.pp - 1:
-        elements += stream + arch.hidden
-    return round(elements * micro_batch * footprint.seq_len / layout.cp * (2 if footprint.bf16 else 4))
+    later_stages = layout.pp - pp_rank - 1
+    ahead = 1 + (later_stages if layout.vpp == 1 else 2 * later_stages + (layout.vpp - 1) * layout.pp)
+    chunks = range(min(ahead, micro_batches * layout.vpp))
+    per_token = layer * sum(depths[chunk // layout.pp % layout.vpp] for chunk in chunks)
+    if not later_stages:  # the last norm's input, and the gradient that the loss works out at once
+        per_token += stream + arch.hidden * footprint.element_bytes
+    return round(per_token * micro_batch * footprint.seq_len / layout.cp)
+
+
+def scratch_bytes(
+    arch: Architecture, layout: Layout, footprint: Footprint, micro_batch: int, pp_rank: int, device: str
+) -> int:
+    """What lives only within one operation. The loss, a layer and Muon take turns, so the largest counts."""
+    size, tokens = footprint.element_bytes, micro_batch * footprint.seq_len // layout.cp
+    matrices = [spec for spec in tensor_specs(arch) if spec.is_hidden_matrix]
+    widest = max(math.prod(spec.shape) for spec in matrices)
+    local = widest * arch.experts // layout.ep if arch.experts else widest // layout.tp
+    # A layer's gradients take about the room of its activations, and a weight's exists twice for a moment.
+    layer = tokens * _layer_bytes(arch, layout, footprint, micro_batch)
+    needs = [layer * (1 + footprint.recompute) + 2 * local * size]
+    vocabulary = arch.padded_vocab(layout.tp) // layout.tp
+    if pp_rank in (0, layout.pp - 1):
+        logits = min(CHUNK_LOGITS[device], tokens * vocabulary) if pp_rank == layout.pp - 1 else 0
+        # Logits, their gradient, and two fp32 copies within the softmax.
+        needs.append(logits * (2 * size + 8) + (vocabulary + 2 * tokens) * arch.hidden * size)
+    if footprint.muon:
+        batch = max(local, min(MUON_BATCH_ELEMENTS, local * arch.layers // layout.pp))
+        needs.append(batch * (1 if arch.experts else layout.tp) * (4 + 5 * size))
+    return round(max(needs))
+
+
+def _stream_width(arch: Architecture, layout: Layout) -> float:
+    return arch.hidden / (layout.tp if layout.sequence_parallel else 1)
+
+
+def _layer_bytes(arch: Architecture, layout: Layout, footprint: Footprint, micro_batch: int) -> float:
+    """What one layer saves for each token."""
+    tp, stream = layout.tp, _stream_width(arch, layout)
+    queries, keys = arch.heads * arch.head_dim / tp, arch.kv_heads * arch.head_dim / tp
+    fused = queries + 2 * keys
+    if layout.cp > 1:  # attention gets copies from the other ranks, and sends its output back
+        attention = 3 * queries + 2 * (queries if arch.kv_heads // tp % layout.cp else keys)
+        attention += arch.qk_norm * fused
+    else:  # the values keep the fused projection alive, beside the rotated queries and keys, and the output
+        attention = fused + (queries + keys) * bool(arch.rope) + queries
+        attention += queries * (micro_batch > 1)  # the output again, with its rows in the next layer's order
+    attention += arch.qk_norm * queries * (arch.kv_heads > tp)
+
+    inner = arch.ffn * (3 if arch.gated else 2)
+    in_fp32 = arch.heads / tp + 2  # the softmax's totals and the norms' scales
+    if arch.experts:
+        mlp = arch.top_k * (inner + 2 * arch.hidden) / tp
+        in_fp32 += (arch.hidden + arch.experts + 8 * arch.top_k) / tp  # the router's input and choices
+    else:
+        mlp = stream + inner / tp
+    return (3 * stream + attention + mlp) * footprint.element_bytes + 4 * in_fp32
 
 
 def choose_micro_batch(
@@ -87,11 +174,9 @@ def choose_micro_batch(
             return False
         if layout.pp > 1 and rows // size < 4 * layout.pp:  # fewer would leave the pipeline mostly idle
             return False
-        for pp_rank in range(layout.pp):
-            activations = activation_bytes(arch, layout, footprint, size, rows // size, pp_rank)
-            state = sum(state_bytes(arch, layout, footprint, pp_rank).values())
-            if activations > (0.8 * gpu_bytes - state - 4e9 if gpu_bytes else 1e9):
-                return False
-        return True
+        stages = stage_memory(arch, layout, footprint, global_batch, size, "cuda" if gpu_bytes else "cpu")
+        if gpu_bytes:
+            return all(stage.fits(gpu_bytes) for stage in stages)
+        return all(stage.activations <= CPU_ACTIVATION_BYTES for stage in stages)
 
-    return max(filter(good, sizes), default=sizes[0])
+    return next(filter(good, reversed(sizes)), sizes[0])

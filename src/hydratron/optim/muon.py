@@ -17,12 +17,12 @@ from torch import Tensor
 
 from hydratron.config.schema import OptimConfig
 from hydratron.model.matmul import project
+from hydratron.model.memory import MUON_BATCH_ELEMENTS
 from hydratron.model.tensors import TensorSpec
 from hydratron.optim.slots import Slot
 
 NEWTON_SCHULZ = ((3.4445, -4.7750, 2.0315),) * 5
 ADAMW_UPDATE_RMS = 0.2
-BATCH_ELEMENTS = 1 << 26
 
 
 class Muon:
@@ -61,7 +61,7 @@ class Muon:
 
 def _batches(slots: list[Slot]) -> Iterator[list[Slot]]:
     """Several layers at a time, for fewer kernels in bounded scratch memory."""
-    size = max(1, BATCH_ELEMENTS // slots[0].shard.param.numel())
+    size = max(1, MUON_BATCH_ELEMENTS // slots[0].shard.param.numel())
     return (slots[start : start + size] for start in range(0, len(slots), size))
 
 
