@@ -20,15 +20,21 @@ class Ingredients:
     tokenizer: Any
 
     def open_corpus(self, cfg: Config) -> Corpus:
-        arch = self.model.arch
-        corpus = Corpus(cfg.data, tokenizer=self.tokenizer, vocab_size=arch.vocab, seed=cfg.seed)
-        if corpus.seq_len > arch.max_positions and arch.rope is None:
+        corpus = Corpus(cfg.data, tokenizer=self.tokenizer, vocab_size=self.model.arch.vocab, seed=cfg.seed)
+        try:
+            self.check_length(corpus.seq_len)
+        except UserError:
             corpus.close()
+            raise
+        return corpus
+
+    def check_length(self, seq_len: int) -> None:
+        arch = self.model.arch
+        if seq_len > arch.max_positions and arch.rope is None:
             raise UserError(
-                f"rows of {corpus.seq_len} tokens exceed the model's {arch.max_positions} learned positions; "
+                f"rows of {seq_len} tokens exceed the model's {arch.max_positions} learned positions; "
                 f"set data.seq_len={arch.max_positions} or less"
             )
-        return corpus
 
 
 def model_folder(cfg: Config, run_dir: Path | None = None) -> Path | None:
