@@ -9,6 +9,7 @@ defaults:
   - timers: phases
   # Hydratron writes train.log and .hydra/ itself, once it has accepted the job.
   - override hydra/job_logging: none
+  - override hydra/hydra_logging: redacted
 
 run_dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}-${now:%f}
 
@@ -21,6 +22,10 @@ hydra:
     dir: ${run_dir}
   sweep:
     dir: ${run_dir}
+    subdir: ${job_folder:}
+  callbacks:
+    sweep:
+      _target_: hydratron.training.sweep.BeginSweep
   help:
     app_name: Hydratron
     header: |

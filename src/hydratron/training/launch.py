@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,11 +10,13 @@ from hydratron.config.layout import choose_layout
 from hydratron.config.schema import Config
 from hydratron.errors import UserError
 from hydratron.model.description import describe, preset_shape
+from hydratron.training import slurm
 from hydratron.training.job import Job, Outcome
 from hydratron.training.stopping import StopRequest, catching_signals
 
 
-def launch(job: Job) -> Outcome:
+def launch(job: Job, stop: StopRequest | None = None) -> Outcome:
+    """`stop` is for a caller that catches the signals itself."""
     cfg, asked = job.cfg, job.cfg.distributed
     outside = _outside_world(cfg)
     # Whatever can be refused without torch is refused first, as importing it takes seconds.
@@ -21,9 +24,10 @@ def launch(job: Job) -> Outcome:
         smallest = math.lcm(asked.tp * asked.pp * asked.cp, asked.ep * asked.pp)
         choose_layout(cfg, shape, outside or asked.nproc or smallest, cfg.data.seq_len)
 
-    with catching_signals() as stop:
+    with nullcontext(stop) if stop else catching_signals() as stop:
         nproc = 1 if outside else asked.nproc or _one_per_gpu()
-        if nproc == 1 and not asked.max_restarts:
+        # A sweep's job gets its own process, where it can neither crash the sweep nor leave state behind.
+        if outside or (nproc == 1 and not asked.max_restarts and not job.group):
             if shape and not outside:
                 choose_layout(cfg, shape, 1, cfg.data.seq_len)
             return run_rank(job, stop)
@@ -51,6 +55,7 @@ def run_rank(job: Job, stop: StopRequest, store: Any = None) -> Outcome:
 
 def _outside_world(cfg: Config) -> int | None:
     """The number of ranks, where something else has started them."""
+    slurm.export_ranks()
     if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
         return None
     local = os.environ.get("LOCAL_WORLD_SIZE")

@@ -1,0 +1,7 @@
+# Hydra's default, less any credentials in URLs.
+defaults:
+  - default
+
+formatters:
+  simple:
+    class: hydratron.training.reporting.RedactingFormatter

@@ -1,0 +1,66 @@
+"""Turn an exception into one message for the user."""
+
+import logging
+import os
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hydra.errors import HydraException
+from omegaconf.errors import OmegaConfBaseException
+
+from hydratron.config.compose import unknown_key
+from hydratron.config.data import redact
+from hydratron.errors import UserError
+from hydratron.training.job import RankFailed
+from hydratron.training.stopping import exit_now
+
+EXTRAS = {"hydra/launcher/submitit": "slurm", "hydra/sweeper/optuna": "optuna", "sweeper/sampler": "optuna"}
+
+
+class RedactingFormatter(logging.Formatter):
+    """For Hydra's own lines, which repeat each job's overrides."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return redact(super().format(record))
+
+
+@contextmanager
+def clean_errors() -> Iterator[None]:
+    """End with one message and a non-zero status."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        print("interrupted; the last checkpoint is intact", file=sys.stderr)
+        exit_now(130)
+    except Exception as error:
+        report(error)
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            exit_now(1)
+        sys.exit(1)
+
+
+def report(error: Exception) -> str:
+    """Print the error, and return what was said about it."""
+    if isinstance(error, HydraException | OmegaConfBaseException):
+        message = _hydra_message(str(error))
+    elif isinstance(error, UserError | RankFailed | FileExistsError | PermissionError):
+        message = str(error)
+    else:
+        message = "".join(traceback.format_exception(error)).rstrip()
+    rank = f"[rank {os.environ['RANK']}] " if "RANK" in os.environ else ""
+    print(redact(f"{rank}error: {message}"), file=sys.stderr, flush=True)
+    return redact(message)
+
+
+def _hydra_message(message: str) -> str:
+    key = re.match(r"Could not override '([^']*)'\.\nTo append to your config use", message)
+    if key and not key[1].startswith(("model.config.", "data.sources.", "hydra.")):
+        return unknown_key(key[1])  # Hydra would suggest a "+", which is refused as well
+    message = message.split("Config search path:")[0].strip()
+    for config, extra in EXTRAS.items():
+        if re.search(f"Could not (find|load|override) '[^']*{config}", message):
+            return f"{message}\nIt comes with an extra: pip install 'hydratron[{extra}]'"
+    return message

@@ -1,0 +1,76 @@
+"""A sweep's folder: one folder for each job, and in .sweep/ a record of how each job last ended.
+
+The records are files because jobs may run on other machines. They lie outside the jobs' folders, which a
+repeated command must leave untouched.
+"""
+
+import json
+import os
+import secrets
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+from hydratron.errors import UserError
+
+
+@dataclass(frozen=True)
+class Record:
+    folder: str
+    title: str
+    settings: dict[str, str]
+    swept: list[str]
+    command: str  # the id of the command that ran it last
+    status: Literal["unfinished", "finished", "stopped", "failed"] = "unfinished"
+    step: int | None = None
+    val_loss: float | None = None
+    error: str | None = None
+
+
+class SweepFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self._records, self._config = path, path / ".sweep", path / "multirun.yaml"
+
+    def exists(self) -> bool:
+        return self._records.is_dir()
+
+    def create(self) -> None:
+        if any((self.path / name).exists() for name in ("run.json", "checkpoints", "metrics.jsonl")):
+            raise UserError(
+                f"{self.path} holds a single run; drop -m to continue it, or name another run_dir"
+            )
+        try:
+            self._records.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"run_dir={self.path} cannot be written: {error.strerror}") from None
+
+    def records(self) -> list[Record]:
+        return [self._read(path) for path in sorted(self._records.glob("*.json"))]
+
+    def write(self, record: Record) -> None:
+        path = self._records / f"{record.folder}.json"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _replace(path, json.dumps(asdict(record), indent=1))
+
+    def discard_config(self) -> None:
+        """Hydra writes multirun.yaml, credentials and all, with no hook before it. Let that go nowhere."""
+        self._config.unlink(missing_ok=True)
+        self._config.symlink_to(os.devnull)
+
+    def write_config(self, text: str) -> None:
+        _replace(self._config, text)
+
+    @staticmethod
+    def _read(path: Path) -> Record:
+        try:
+            return Record(**json.loads(path.read_bytes()))
+        except (ValueError, TypeError):
+            raise UserError(
+                f"{path} is damaged; delete it, and the job goes on from its checkpoints"
+            ) from None
+
+
+def _replace(path: Path, text: str) -> None:
+    draft = path.with_name(f".{secrets.token_hex(6)}.draft")
+    draft.write_text(text)
+    draft.replace(path)

@@ -1,0 +1,66 @@
+"""One job of a sweep. It keeps its failure to itself, and passes a request to stop on to the sweep."""
+
+import math
+import os
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from hydratron.training import slurm
+from hydratron.training.job import Job
+from hydratron.training.launch import launch
+from hydratron.training.reporting import report
+from hydratron.training.stopping import StopRequest, catching_signals
+from hydratron.training.sweep import Sweep, SweepStopped
+from hydratron.training.sweep_folder import Record
+from hydratron.training.sweep_names import settings_of, title
+
+
+def run(make_job: Callable[[], Job], run_dir: Path, overrides: list[str]) -> float | None:
+    """The validation loss. None, which Optuna books as a failed trial, if the job did not get that far."""
+    sweep, settings = Sweep(), settings_of(overrides)
+    if sweep.stopping:
+        raise SweepStopped
+    name = title(settings, sweep.swept) or run_dir.name
+    record = Record(run_dir.name, name, settings, sweep.swept, sweep.command)
+    with catching_signals() as stop:
+        try:
+            slurm.export_ranks()
+            _write(sweep, record)
+            record, interrupted = _train(sweep, make_job(), record, stop)
+        except Exception as error:
+            record, interrupted = replace(record, status="failed", error=report(error)), False
+        _write(sweep, record)
+
+    if sweep.local:
+        sweep.stopping |= interrupted or bool(stop.reason)
+        if interrupted:
+            raise SweepStopped
+    elif interrupted:
+        slurm.requeue_if_due(stop.reason)
+    elif record.error:
+        slurm.exit_as_failed()
+    return None if interrupted else record.val_loss
+
+
+def _train(sweep: Sweep, job: Job, record: Record, stop: StopRequest) -> tuple[Record, bool]:
+    spent = job.started - sweep.started if sweep.local else 0.0
+    outcome = launch(replace(job, name=record.title, group=sweep.folder.path.name, spent=spent), stop)
+    # Looking over jobs that were done already must not use up the limit, or the sweep could never go on.
+    trained = not any((old.folder, old.step) == (record.folder, outcome.step) for old in sweep.earlier)
+    if trained and (limit := job.cfg.trainer.time_limit) and sweep.local:
+        sweep.stopping = time.time() - sweep.started > limit
+    loss = outcome.val_loss if outcome.val_loss is not None and math.isfinite(outcome.val_loss) else None
+    done = outcome.step >= job.cfg.trainer.steps
+    record = replace(record, status="finished" if done else "stopped", step=outcome.step, val_loss=loss)
+    return record, outcome.interrupted
+
+
+def _write(sweep: Sweep, record: Record) -> None:
+    """Rank 0 speaks for the job, but the first rank to fail knows the cause."""
+    if record.error and "RANK" in os.environ:
+        if not any(other.folder == record.folder and other.error for other in sweep.records()):
+            sweep.folder.write(record)
+    elif os.environ.get("RANK", "0") == "0":
+        sweep.folder.write(record)
