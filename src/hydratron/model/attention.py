@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from hydratron.model.blocks import Blueprint, ColumnLinear, Norm, RowLinear
 from hydratron.model.inputs import MicroBatch
-
-WINDOW_QUERIES = 1024
+from hydratron.model.memory import WINDOW_QUERIES
 
 
 class Attention(nn.Module):

@@ -8,9 +8,10 @@ from hydratron.config.layout import Layout
 from hydratron.model.architecture import Architecture
 from hydratron.model.tensors import TensorSpec, tensor_specs
 
-# These bound the scratch memory of the loss and of Muon.
+# These bound the memory of the loss, of Muon and of sliding-window attention.
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28}
 MUON_BATCH_ELEMENTS = 1 << 26
+WINDOW_QUERIES = 1024
 
 # What a GPU must keep free: the allocator fragments, and CUDA and NCCL have buffers of their own.
 FREE_SHARE, FREE_BYTES = 0.1, 2e9
@@ -79,7 +80,7 @@ def local_elements(spec: TensorSpec, arch: Architecture, layout: Layout, pp_rank
 
 
 def state_bytes(arch: Architecture, layout: Layout, footprint: Footprint, pp_rank: int) -> dict[str, int]:
-    """Exact. With `zero` the optimizer's is the mean over replicas, and the buffers' alignment is left out."""
+    """Exact. With `zero` the optimizer's is the mean over replicas, and buffer alignment is left out."""
     elements, optimizer = 0, 0.0
     for spec in tensor_specs(arch):
         local = local_elements(spec, arch, layout, pp_rank)
@@ -102,13 +103,8 @@ def activation_bytes(
     """What autograd keeps at the peak of a step."""
     stream = _stream_width(arch, layout) * footprint.element_bytes
     layer = stream if footprint.recompute else _layer_bytes(arch, layout, footprint, micro_batch)
-    depths = layout.stage_layers(arch.layers)[pp_rank :: layout.pp]
-    # The schedule runs this many chunks forward before the first of them runs backward.
-    later_stages = layout.pp - pp_rank - 1
-    ahead = 1 + (later_stages if layout.vpp == 1 else 2 * later_stages + (layout.vpp - 1) * layout.pp)
-    chunks = range(min(ahead, micro_batches * layout.vpp))
-    per_token = layer * sum(depths[chunk // layout.pp % layout.vpp] for chunk in chunks)
-    if not later_stages:  # the last norm's input, and the gradient that the loss works out at once
+    per_token = layer * _layers_in_flight(arch, layout, micro_batches, pp_rank)
+    if pp_rank == layout.pp - 1:  # the last norm's input, and the gradient that the loss works out at once
         per_token += stream + arch.hidden * footprint.element_bytes
     return round(per_token * micro_batch * footprint.seq_len / layout.cp)
 
@@ -135,6 +131,20 @@ def scratch_bytes(
     return round(max(needs))
 
 
+def _layers_in_flight(arch: Architecture, layout: Layout, micro_batches: int, pp_rank: int) -> int:
+    """The most layers that have run forward and not yet backward, found by replaying the schedule."""
+    pp, vpp, later_stages = layout.pp, layout.vpp, layout.pp - pp_rank - 1
+    depths = layout.stage_layers(arch.layers)[pp_rank::pp]
+    warm_up = later_stages if vpp == 1 else 2 * later_stages + (vpp - 1) * pp
+    held = peak = 0
+    for turn in range(min(micro_batches * vpp, warm_up + pp * vpp)):  # after that it repeats
+        held += depths[turn // pp % vpp]
+        peak = max(peak, held)
+        if turn >= warm_up:
+            held -= depths[-1 - (turn - warm_up) // pp % vpp]
+    return peak
+
+
 def _stream_width(arch: Architecture, layout: Layout) -> float:
     return arch.hidden / (layout.tp if layout.sequence_parallel else 1)
 
@@ -149,8 +159,11 @@ def _layer_bytes(arch: Architecture, layout: Layout, footprint: Footprint, micro
         attention += arch.qk_norm * fused
     else:  # the values keep the fused projection alive, beside the rotated queries and keys, and the output
         attention = fused + (queries + keys) * bool(arch.rope) + queries
-        attention += queries * (micro_batch > 1)  # the output again, with its rows in the next layer's order
     attention += arch.qk_norm * queries * (arch.kv_heads > tp)
+    for window in arch.windows:
+        if window and window < footprint.seq_len:  # the blocks' outputs are joined, and each has a mask
+            mask = min(footprint.seq_len, window + WINDOW_QUERIES) * layout.cp / micro_batch
+            attention += (queries * (layout.cp == 1) + mask) / arch.layers
 
     inner = arch.ffn * (3 if arch.gated else 2)
     in_fp32 = arch.heads / tp + 2  # the softmax's totals and the norms' scales
