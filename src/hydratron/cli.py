@@ -10,6 +10,7 @@ from hydratron.training import app
 
 HYDRA_COMMANDS = {
     "train": "train a model, as train.py does",
+    "plan": "show a job's size and memory, and with --gpu the layouts that fit",
     "prepare": "convert the corpus before training",
 }
 
@@ -18,6 +19,8 @@ def main() -> None:
     command = sys.argv[1] if len(sys.argv) > 1 else None
     if command in HYDRA_COMMANDS:
         del sys.argv[1]  # Hydra reads the rest
+        if command == "plan":  # takes its own flags out first
+            return _load(command)()
         return app.main() if command == "train" else app.run_hydra(_load(command))
     arguments = vars(_parser().parse_args())
     with app.clean_errors():
@@ -53,4 +56,16 @@ def _parser() -> argparse.ArgumentParser:
     batch.add_argument("run_dir", type=Path)
     batch.add_argument("step", type=int)
     batch.add_argument("--full", action="store_true", help="show each sample whole")
+
+    report = commands.add_parser("report", help="write one HTML page for runs or sweeps")
+    report.add_argument("run_dirs", type=Path, nargs="+", metavar="run_dir", help="a run or a sweep")
+    report.add_argument(
+        "-o", "--output", type=Path, help="default: report.html in the run_dir, or here if there are several"
+    )
+
+    dashboard = commands.add_parser("dashboard", help="create a wandb workspace")
+    dashboard.add_argument("--project", help="default: $WANDB_PROJECT, else hydratron")
+    dashboard.add_argument("--entity", help="default: $WANDB_ENTITY, else your account's")
+    dashboard.add_argument("--name", default="Hydratron", help="the workspace's name")
+    dashboard.add_argument("--dry-run", action="store_true", help="list the panels, and save nothing")
     return parser
