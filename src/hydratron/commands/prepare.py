@@ -2,17 +2,16 @@
 
 from omegaconf import DictConfig
 
-from hydratron.data import packing_summaries, prepare
+from hydratron.data import prepare
 from hydratron.training.app import hydra_job
 from hydratron.training.ingredients import gather_ingredients, model_folder
+from hydratron.training.logs import logging_as
 
 
 def run(composed: DictConfig) -> None:
-    with hydra_job(composed) as job:
+    with hydra_job(composed) as job, logging_as(rank=0):
         with gather_ingredients(job.cfg, model_folder(job.cfg)).open_corpus(job.cfg) as corpus:
             done = prepare(corpus)
-            for summary in packing_summaries(corpus):
-                print(summary)
         print(
             f"{done.shards:,} shards with {done.tokens:,} tokens are ready; "
             f"{done.converted:,} were converted now"

@@ -102,7 +102,7 @@ class DataConfig(_Files):
                 "data=blend needs a source with a weight above 0. "
                 "Add one: '+data.sources.web={kind: text, path: web/, weight: 1}'"
             )
-        if self.chat_template and not any(each.kind == "chat" for each in (self, *self.sources.values())):
+        if self.chat_template and "chat" not in (self.kind, *(each.kind for each in self.sources.values())):
             raise ValueError("`chat_template` is for conversations. Choose data=chat, or remove it.")
         if self.kind == "chat" and self.window != _WINDOW:
             raise ValueError("chat data takes no `window`, as all its rows are shuffled together. Remove it.")

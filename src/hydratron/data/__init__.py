@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from hydratron.data.tokenizer import load_tokenizer as load_tokenizer
     from hydratron.data.tools import Sample as Sample
     from hydratron.data.tools import describe as describe
-    from hydratron.data.tools import packing_summaries as packing_summaries
     from hydratron.data.tools import prepare as prepare
 
 _MODULES = {
@@ -37,7 +36,6 @@ _MODULES = {
     "load_tokenizer": "tokenizer",
     "Sample": "tools",
     "describe": "tools",
-    "packing_summaries": "tools",
     "prepare": "tools",
 }
 __all__ = list(_MODULES)

@@ -62,7 +62,7 @@ class Corpus:
             if token is None and not formats()[shard.format].documents:
                 raise UserError(
                     f"{shard.label} does not say where its documents begin, so data.isolate_documents "
-                    "needs their end-of-text token. Set data.tokenizer to the one that the file was made with."
+                    "needs their end-of-text token. Set data.tokenizer to the one that it was made with."
                 )
         return token
 

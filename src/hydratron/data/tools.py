@@ -28,17 +28,11 @@ def prepare(corpus: Corpus) -> Prepared:
         for shard in shards:
             check_length(entry := source.entry(shard), corpus.cut)
             sizes[source.job(shard).folder] = len(entry.tokens)
+        if source.chat:  # logs how full the rows are, and what became of conversations that are too long
+            source.packing(corpus.seq_len, validation=False)
+            if source.validation:
+                source.packing(corpus.seq_len, validation=True)
     return Prepared(len(sizes), converted, sum(sizes.values()))
-
-
-def packing_summaries(corpus: Corpus) -> list[str]:
-    """How full each chat source's rows are, and what became of conversations that are too long."""
-    return [
-        source.packing(corpus.seq_len, validation).summary
-        for source in corpus.sources
-        if source.chat
-        for validation in ([False, True] if source.validation else [False])
-    ]
 
 
 class Origin(NamedTuple):
