@@ -100,6 +100,8 @@ def measure_rank(configs, stop, store):
 
     init_env()
 
+    import torch
+
     from hydratron.engine.ranks import joined, split_into_groups
     from hydratron.metrics.timers import Timers
     from hydratron.model.weights import random_weights
@@ -107,6 +109,7 @@ def measure_rank(configs, stop, store):
 
     results = []
     with joined(60, store) as ranks:
+        torch.set_num_threads(1)  # on busy cores, threads spend far longer waiting than these sizes take
         for cfg in configs:
             model = describe(cfg.model, None, cfg.model.vocab_size)
             layout = choose_layout(cfg, model.shape, ranks.world, SEQ_LEN)

@@ -17,7 +17,8 @@ from hydratron.errors import UserError
 from hydratron.metrics import jsonl
 from hydratron.metrics.report import advice
 from hydratron.metrics.report.history import BLOCKS, read_history
-from hydratron.metrics.report.runs import read_run
+from hydratron.metrics.report.page import render
+from hydratron.metrics.report.runs import read_run, read_runs
 from hydratron.metrics.summary import time_keys
 from hydratron.metrics.timers import Interval
 from tests import support
@@ -123,6 +124,14 @@ def test_a_healthy_run_gets_no_advice_and_shows_what_changed(tmp_path):
     assert run.changes == ["after step 10, optim.lr: 1 -> 2"]
 
 
+def test_a_diverged_run_is_ranked_last(tmp_path):
+    diverged, sound = write_run(tmp_path / "diverged"), write_run(tmp_path / "sound", steps=5)
+    jsonl.append(diverged / "metrics.jsonl", {"step": 21, "train/loss": math.nan, "val/loss": math.inf})
+    runs = read_runs([diverged, sound])
+    assert [run.name for run in runs] == ["sound", "diverged"]
+    assert "not finite, first at step 21" in render(runs)
+
+
 def test_a_run_without_rows_is_listed(tmp_path):
     write_run(tmp_path / "failed", steps=0)
     report.run([tmp_path], None)
@@ -169,4 +178,4 @@ def test_a_browser_draws_it_and_names_stay_text(tmp_path):
     assert "<title>Hydratron report</title>" in dom and "<img" not in dom
     assert f"<td>{html.escape(value, quote=False)}</td>" in dom
     labels = [html.unescape(text) for text in re.findall(r"<text[^>]*>([^<]*)</text>", dom)]
-    assert any(label.endswith(MARKUP[-30:]) for label in labels)
+    assert MARKUP in labels

@@ -22,7 +22,8 @@ def run() -> None:
         flags, rest = _parse(sys.argv[1:])
         # Hydra makes a folder for any job, and wants its overrides side by side.
         at = next((n for n, word in enumerate(rest) if "=" in word and not word.startswith("-")), len(rest))
-        sys.argv[1:] = [*rest[:at], f"hydra.run.dir='{scratch}'", "hydra.mode=RUN", *rest[at:]]
+        ours = [f"hydra.run.dir='{scratch}'", "hydra.mode=RUN", "hydra/hydra_logging=none"]
+        sys.argv[1:] = [*rest[:at], *ours, *rest[at:]]
         run_hydra(lambda composed: plan(composed, flags))
 
 
@@ -82,7 +83,7 @@ def _print_size(job: Inputs) -> None:
     else:
         tokens = job.steps * batch * job.seq_len
         print(f"steps       {job.steps:,}")
-        print(f"tokens      {tokens:,} ({tokens / parameters:.3g} per parameter)")
+        print(f"tokens      {tokens:,} ({tokens / parameters:,.2f} per parameter)")
         print(f"FLOPs       {tokens * flops:.3g} ({flops:.3g} per token)")
     for assumption in job.assumptions:
         print(f"Assumed: {assumption}.")

@@ -13,7 +13,7 @@ SWEEP_RESULT = "val/loss"
 
 def build_workspace(entity: str, project: str, name: str) -> Any:
     contents = {title: [_panel(view) for view in views] for title, views in SECTIONS.items()}
-    axes = [*map(panels.Config, SWEPT_SETTINGS), panels.SummaryMetric(SWEEP_RESULT)]
+    axes: list[Any] = [*map(panels.Config, SWEPT_SETTINGS), panels.SummaryMetric(SWEEP_RESULT)]
     columns = [panels.ParallelCoordinatesPlotColumn(metric=axis) for axis in axes]
     contents["Sweep"] += [
         panels.ParallelCoordinatesPlot(title="Settings and validation loss", columns=columns),

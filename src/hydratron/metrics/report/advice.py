@@ -98,8 +98,8 @@ def _within_steps(run: Run) -> Iterator[Finding]:
         yield Finding(
             syncing,
             "Gradient sync",
-            f"Exchanging gradients took {syncing:.0%} of the time. Try {overlap}a larger "
-            "trainer.global_batch, which exchanges them less often.",
+            f"Exchanging gradients took {syncing:.0%} of the time, beyond any wait for late ranks. "
+            f"Try {overlap}a larger trainer.global_batch, which exchanges them less often.",
         )
     if (updating := shares["optimizer"]) >= 2 * NOTABLE:
         zero = "" if config.get("distributed.zero") else "distributed.zero=true on several ranks, or "

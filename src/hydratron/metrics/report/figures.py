@@ -22,7 +22,6 @@ PHASE_COLORS = dict(
         strict=True,
     )
 )
-LABEL_LENGTH = 40
 LEGEND_ABOVE = {"orientation": "h", "y": 1, "yanchor": "bottom", "traceorder": "normal"}
 
 
@@ -83,9 +82,14 @@ def _label(text: str) -> str:
 
 
 def _row_per_run(runs: Sequence[Run]) -> dict[str, Any]:
-    names = [run.name if len(run.name) <= LABEL_LENGTH else "…" + run.name[-LABEL_LENGTH:] for run in runs]
-    axis = {"tickvals": list(range(len(runs))), "ticktext": list(map(_label, names)), "zeroline": False}
-    axis |= {"range": [len(runs) - 0.5, -0.5], "automargin": True, "ticklabelstandoff": 6}  # type: ignore[dict-item]
+    axis = {
+        "tickvals": list(range(len(runs))),
+        "ticktext": [_label(run.name) for run in runs],
+        "range": [len(runs) - 0.5, -0.5],
+        "zeroline": False,
+        "automargin": True,
+        "ticklabelstandoff": 6,
+    }
     return {"yaxis": axis, "height": max(240, 90 + 20 * len(runs))}
 
 

@@ -58,7 +58,16 @@ class History:
         self.last |= itertools.compress(zip(KEYS, newest.tolist(), strict=True), known.any(0))
         ranks = KEYS.index(SLOWEST)
         self.slowest.update(table[known[:, ranks], ranks].astype(int).tolist())
-        self.nonfinite += [row.step for row in rows if None in (row.train_loss, row.val_loss)][:1]
+        if broken := [row.step for row in rows if None in (row.train_loss, row.val_loss)]:
+            self.nonfinite.append(broken[0])
+            self._forget_diverged(rows)
+
+    def _forget_diverged(self, rows: list[Any]) -> None:
+        """A run whose loss ended up not finite must not be ranked by an earlier one."""
+        for name in ("train_loss", "val_loss"):
+            losses = [getattr(row, name) for row in rows]
+            if [loss for loss in losses if loss is None or np.isfinite(loss)][-1:] == [None]:
+                self.last.pop(_FIELDS[name], None)
 
     def _add_extremes(self, table: np.ndarray, known: np.ndarray) -> None:
         xs, ys, valid = table[:, _X], table[:, _Y], known[:, _X] & known[:, _Y]
