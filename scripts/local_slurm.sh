@@ -14,8 +14,9 @@ fail() { echo "error: $*" >&2; exit 1; }
 dir=$(realpath -m "$2")
 export SLURM_CONF=$dir/slurm.conf
 
+# The daemons delete their own pid files as they end, so the ids are kept apart, in NAME.started.
 # A process id may have been reused, so it counts only while that process names this folder.
-alive() { [[ -f $dir/$1.pid ]] && grep -qsF "$dir/" "/proc/$(<"$dir/$1.pid")/cmdline"; }
+alive() { [[ -f $dir/$1.started ]] && grep -qsF "$dir/" "/proc/$(<"$dir/$1.started")/cmdline"; }
 
 await() {
     for _ in {1..200}; do "$@" && return; sleep 0.2; done
@@ -28,7 +29,7 @@ queue_empty() { [[ -z $(squeue --noheader 2>/dev/null) ]]; }
 
 daemon() {
     setsid "$@" </dev/null &>"$dir/$1.log" &
-    echo $! >"$dir/$1.pid"
+    echo $! >"$dir/$1.started"
 }
 
 configure() {
@@ -92,8 +93,8 @@ stop() {
     fi
     for program in slurmd slurmctld munged; do
         if alive $program; then
-            kill "$(<"$dir/$program.pid")"
-            await gone $program || kill -KILL "$(<"$dir/$program.pid")"
+            kill "$(<"$dir/$program.started")"
+            await gone $program || kill -KILL "$(<"$dir/$program.started")"
         fi
     done
 }

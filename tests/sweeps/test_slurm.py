@@ -90,12 +90,14 @@ def test_a_timeout_requeues_and_scancel_does_not(submit, tmp_path):
     reached = logged_steps(sweep)
     support.wait_for(lambda: logged_steps(sweep) > reached + 3, process)
     assert f"continuing from step_{reached:08d}" in train_log(sweep)
+    slurm("scontrol", "requeue", job)  # as a preemption without a grace time does
+    support.wait_for(lambda: train_log(sweep).count("continuing from") == 2, process)
     slurm("scancel", job)
     _, output = support.finish(process, 60)
     (row,) = table(output)
     assert row["status"] == "stopped" and int(row["step"]) == logged_steps(sweep)
     assert (sweep / row["folder"] / "checkpoints" / f"step_{int(row['step']):08d}").is_dir()
-    assert "Restarts=1" in slurm("scontrol", "show", "job", job)
+    assert "Restarts=2" in slurm("scontrol", "show", "job", job)
 
 
 def test_a_failed_job_of_an_array_leaves_the_other(submit, tmp_path):

@@ -114,3 +114,7 @@ def test_optuna_gets_each_loss_and_outlives_failed_trials(small, tmp_path):
     assert status == 1 and len(statuses) == 5 and set(statuses) == {"finished", "failed"}, output
     losses = [support.read_metrics(job)[-1]["val/loss"] for job in job_folders(tmp_path)]
     assert OmegaConf.load(tmp_path / "optimization_results.yaml").best_value == min(losses)
+
+    before = {job: support.snapshot(job) for job in job_folders(tmp_path)}
+    _, output = support.command("-m", *search, *quiet(small), f"run_dir={tmp_path}")
+    assert {job: support.snapshot(job) for job in job_folders(tmp_path)} == before, output

@@ -65,7 +65,11 @@ def _job(composed: DictConfig) -> Job:
     if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) and not named and not runtime.overrides.hydra:
         raise UserError("with --max-restarts, name a run_dir: each restart would begin a new run otherwise")
     # Hydra would write these before the job is accepted, over those of the run that it continues.
-    files = {"config.yaml": cfg.stored(), "hydra.yaml": {"hydra": runtime}, "overrides.yaml": overrides}
+    files: dict[str, Any] = {
+        "config.yaml": cfg.stored(),
+        "hydra.yaml": {"hydra": runtime},
+        "overrides.yaml": overrides,
+    }
     texts = {name: redact(OmegaConf.to_yaml(OmegaConf.create(content))) for name, content in files.items()}
     name = " ".join(override.lstrip("+") for override in overrides if not override.startswith("run_dir="))
     return Job(cfg, run_dir, redact(name) or run_dir.name, hydra_files=texts, started=started)

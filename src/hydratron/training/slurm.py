@@ -3,6 +3,7 @@
 import atexit
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -39,6 +40,8 @@ def check_resources(launcher: DictConfig) -> None:
         raise UserError(f"each task is one rank with one GPU; set hydra.launcher.tasks_per_node={gpus}")
     if tasks > 1 and launcher.get("gpus_per_task"):
         raise UserError("gpus_per_task hides a node's GPUs from each other; use hydra.launcher.gpus_per_node")
+    if launcher._target_.endswith(".SlurmLauncher") and not shutil.which("sbatch"):
+        raise UserError("sbatch is not on the PATH; submit from a Slurm login node, or drop hydra/launcher")
 
 
 def requeue_if_due(reason: int) -> None:
