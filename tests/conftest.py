@@ -20,6 +20,9 @@ def isolated_environment(tmp_path_factory):
 def pytest_configure(config):
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ.setdefault(
+        "OMP_NUM_THREADS", "1"
+    )  # parallel workers' spinning threads would starve each other
 
 
 @pytest.fixture(scope="session")

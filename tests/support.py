@@ -211,3 +211,10 @@ def reference_loss(model, rows):
 
     losses = [model(ids := torch.tensor([row]), labels=ids).loss * (len(row) - 1) for row in rows]
     return sum(losses) / sum(len(row) - 1 for row in rows)
+
+
+def wandb_records(run_dir):
+    """The records of each of a run's offline files, oldest first, as wandb's own tool reads them."""
+    files = sorted(Path(run_dir).glob("wandb/offline-run-*/*.wandb"), key=lambda path: path.stat().st_mtime)
+    inspect = [sys.executable, "-m", "wandb", "leet", "inspect", "--json"]
+    return [list(map(json.loads, subprocess.check_output([*inspect, file]).splitlines())) for file in files]

@@ -20,7 +20,7 @@ def test_a_fresh_process_is_patched_once(tmp_path):
 
         stock, zeros, before = FileSystemReader.read_data, torch.zeros, dict(os.environ)
         from hydratron.engine import cpu, env, reader
-        assert FileSystemReader.read_data is stock and dict(os.environ) == before, "importing patched something"
+        assert FileSystemReader.read_data is stock and dict(os.environ) == before, "importing patched"
 
         working, cpu.install = cpu.install, lambda: 1 / 0
         try:

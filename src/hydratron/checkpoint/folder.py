@@ -22,7 +22,6 @@ FORMAT_VERSION = 1
 STATE = "hydratron.json"
 CHECKSUMS = "checksums.json"
 MODEL_FILES = "hf"  # the transformers config, the tokenizer and the generation config
-LATEST = "latest"  # outlives the checkpoints, so that losing them is never mistaken for a new run
 
 
 def step_folder(root: Path, step: int) -> Path:
@@ -31,6 +30,11 @@ def step_folder(root: Path, step: int) -> Path:
 
 def partial_folder(folder: Path) -> Path:
     return folder.with_suffix(".partial")
+
+
+def marker(root: Path) -> Path:
+    """It outlives the checkpoints, so that losing them is never mistaken for a new run."""
+    return root.parent / ".last_checkpoint"
 
 
 def list_checkpoints(root: Path) -> list[Path]:
@@ -107,7 +111,7 @@ def write_durably(path: Path, content: bytes) -> None:
 def publish(folder: Path, sums: Mapping[str, str]) -> None:
     write_durably(partial_folder(folder) / CHECKSUMS, json.dumps(sums, indent=1).encode())
     partial_folder(folder).rename(folder)
-    write_durably(folder.parent / LATEST, folder.name.encode())
+    write_durably(marker(folder.parent), folder.name.encode())
 
 
 def set_aside(folder: Path) -> Path:

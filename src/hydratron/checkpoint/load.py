@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import Tensor
 
 from hydratron.checkpoint.chunks import Chunk, StoredTensors, chunk_of
-from hydratron.checkpoint.folder import LATEST, find_damage, list_checkpoints
+from hydratron.checkpoint.folder import find_damage, list_checkpoints, marker
 from hydratron.engine.ranks import Ranks
 from hydratron.errors import UserError
 from hydratron.optim.slots import Slot
@@ -24,7 +24,7 @@ def newest_sound(root: Path, ranks: Ranks) -> tuple[Path | None, dict[Path, str]
         if not (problem := damage(folder, ranks)):
             return folder, damaged
         damaged[folder] = problem
-    had_one = ranks.from_first((root / LATEST).exists)
+    had_one = ranks.from_first(marker(root).exists)
     if damaged or had_one:
         problems = [f"{folder.name}: {problem}" for folder, problem in damaged.items()] or ["they are gone"]
         fix = "Restore one from a backup, or name a new run_dir to start again."

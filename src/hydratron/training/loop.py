@@ -99,7 +99,7 @@ class Loop:
         if diverged:
             raise UserError(
                 f"the loss or gradient was not finite {guard['longest_nonfinite_run']:.0f} times in a row "
-                f"by step {self.progress.step}. Those updates were skipped, and earlier checkpoints are kept. "
+                f"by step {self.progress.step}. Those updates were skipped; earlier checkpoints are kept. "
                 "Lower optim.lr, or look at the data with `hydratron batch`."
             )
         if saves:

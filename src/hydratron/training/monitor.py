@@ -5,6 +5,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from hydratron.data import DIGEST_MODULUS
 from hydratron.engine.ranks import Ranks
 from hydratron.metrics import jsonl
@@ -64,6 +66,8 @@ class Monitor:
         progress, work = self._progress, self._workload
         steps, self._logged_step = progress.step - self._logged_step, progress.step
         times, waited, digest = self._collect(max(steps, 1), digest)
+        on_gpu = self._ranks.device.type == "cuda"
+        gpu_bytes = self._ranks.largest(torch.cuda.max_memory_allocated()) if on_gpu else 0
         row = {"step": progress.step, **values}
         if steps:
             tokens_per_s = work.tokens_per_step / times["time/step"]
@@ -71,6 +75,7 @@ class Monitor:
             row |= {"train/tokens": progress.tokens, "data/batch_hash": digest}
             row |= {"perf/tokens_per_s": tokens_per_s, "perf/tflops": tflops}
             row |= {"perf/mfu": tflops / work.peak_tflops} if work.peak_tflops else {}
+            row |= {"perf/gpu_memory_gb": gpu_bytes / 1e9} if gpu_bytes else {}
             row["perf/wait_ratio"] = waited / (steps * times["time/step"])
             row["perf/goodput"] = progress.training_seconds / progress.elapsed_seconds
         row |= {"perf/elapsed": progress.elapsed_seconds, **times}

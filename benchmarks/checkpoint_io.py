@@ -1,0 +1,132 @@
+"""Saving and loading a checkpoint of 1.6 GB (135M parameters with AdamW's state), beside the stock code.
+
+python -m benchmarks.checkpoint_io [--folder DIR]
+"""
+
+import argparse
+import os
+import statistics
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import psutil
+from megatron.core import dist_checkpointing
+from torch.distributed.checkpoint import FileSystemReader
+
+from benchmarks.running import print_header, print_row, with_spread
+from hydratron.checkpoint.folder import find_damage, step_folder
+from hydratron.checkpoint.load import load
+from hydratron.checkpoint.save import Saver
+from hydratron.config.compose import compose
+from hydratron.config.layout import Layout
+from hydratron.engine.env import init_env
+from hydratron.engine.ranks import joined, split_into_groups
+from hydratron.metrics.timers import Timers
+from hydratron.model.description import describe
+from hydratron.model.weights import random_weights
+from hydratron.training.learner import Learner
+
+REPEATS = 3
+
+
+def timed(action, *arguments):
+    started = time.perf_counter()
+    action(*arguments)
+    return time.perf_counter() - started
+
+
+def extra_memory(action):
+    """The most that this process grows while `action` runs."""
+    process, done = psutil.Process(), threading.Event()
+    samples = [process.memory_info().rss]
+
+    def sample():
+        while not done.wait(0.002):
+            samples.append(process.memory_info().rss)
+
+    threading.Thread(target=sample).start()
+    action()
+    done.set()
+    return max(samples) - samples[0]
+
+
+def evict(folder):
+    for path in folder.glob("*.distcp"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def measure_saving(root, ranks, slots, arch):
+    saver, stalls = Saver(root, 1, ranks, slots, arch, {}), []
+    time.sleep(3)  # the steps before a first checkpoint
+    for step in range(1, REPEATS + 2):
+        stalls.append(timed(saver.stage) + timed(saver.write, {"step": step, "run_id": "benchmark"}))
+        saver.wait()
+    tensors = [tensor for slot in slots for tensor in (slot.main, *slot.moments.values())]
+    stock = []
+    for _ in range(REPEATS):
+        state = {
+            str(n): dist_checkpointing.ShardedTensor.from_rank_offsets(str(n), t)
+            for n, t in enumerate(tensors)
+        }
+        with tempfile.TemporaryDirectory(dir=root) as folder:
+            stock.append(timed(dist_checkpointing.save, state, folder))
+    print_header("saving", "seconds that training waits", "share of Megatron's")
+    for name, seconds in (
+        ("Megatron, synchronous", stock),
+        ("Hydratron, first", stalls[:1]),
+        ("Hydratron, later", stalls[1:]),
+    ):
+        print_row(
+            name, with_spread(seconds, 2), f"{statistics.median(seconds) / statistics.median(stock):.1%}"
+        )
+    return step_folder(root, REPEATS + 1)
+
+
+def measure_loading(folder, slots):
+    ours = FileSystemReader.read_data
+
+    def read(method):
+        FileSystemReader.read_data = method
+        load(folder, slots, with_moments=True)
+
+    actions = {
+        "Hydratron's reader": lambda: read(ours),
+        "stock reader": lambda: read(ours.__wrapped__),
+        "checksums alone": lambda: find_damage(folder),
+        "checksums, then Hydratron's reader": lambda: find_damage(folder) or read(ours),
+    }
+    print_header("loading", "warm seconds", "cold seconds", "extra MB")
+    warm, cold = ({name: [] for name in actions} for _ in range(2))
+    memory = {name: extra_memory(action) for name, action in actions.items()}
+    for _ in range(REPEATS):
+        for name, action in actions.items():
+            evict(folder)
+            cold[name].append(timed(action))
+            warm[name].append(timed(action))
+    for name in actions:
+        print_row(name, with_spread(warm[name], 2), with_spread(cold[name], 2), f"{memory[name] / 1e6:.0f}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", help="on the disk to measure; by default a temporary one")
+    args = parser.parse_args()
+    init_env()
+    cfg = compose(["model=135m", "optim=adamw", "trainer.precision=fp32"])
+    model = describe(cfg.model, None)
+    with joined(600) as ranks, tempfile.TemporaryDirectory(dir=args.folder) as scratch:
+        split_into_groups(Layout(), ranks)
+        optimizer = Learner(cfg, model, Layout(), 128, ranks, Timers()).optimizer
+        optimizer.fill(random_weights(model.arch, 0))
+        for slot in optimizer.slots:
+            for moment in slot.moments.values():
+                moment.copy_(slot.main)  # not zeros, which a disk may store for free
+        folder = measure_saving(Path(scratch, "checkpoints"), ranks, optimizer.slots, model.arch)
+        measure_loading(folder, optimizer.slots)
+
+
+if __name__ == "__main__":
+    main()
