@@ -60,9 +60,12 @@ def evict(folder):
 
 def measure_saving(root, ranks, slots, arch):
     saver, stalls = Saver(root, 1, ranks, slots, arch, {}), []
-    time.sleep(3)  # the steps before a first checkpoint
+    saver.reserve()
+    saver.wait()  # the steps before a first checkpoint
     for step in range(1, REPEATS + 2):
-        stalls.append(timed(saver.stage) + timed(saver.write, {"step": step, "run_id": "benchmark"}))
+        stalls.append(
+            timed(saver.begin, step, True) + timed(saver.commit, {"step": step, "run_id": "benchmark"})
+        )
         saver.wait()
     tensors = [tensor for slot in slots for tensor in (slot.main, *slot.moments.values())]
     stock = []

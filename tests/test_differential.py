@@ -18,7 +18,10 @@ from hydratron.model.description import describe
 from tests.support import FAMILIES, SEQ_LEN, VOCAB, assert_same_numbers, exported, gradient_descent, train
 
 STEPS, BATCH = 5, 12
-TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}{{ 'a:' if add_generation_prompt }}"
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{{ 'a:' if add_generation_prompt }}"
+)
 # A large epsilon, because Adam blows the rounding noise of a zero gradient up to a full step.
 OPTIMIZERS = [
     gradient_descent(0.1),

@@ -1,5 +1,8 @@
 # @package _global_
 # The shape of SmolLM2-135M, from scratch.
+defaults:
+  - override /optim: muon
+
 model:
   tokenizer: HuggingFaceTB/SmolLM2-135M
   config:
@@ -13,6 +16,9 @@ model:
     max_position_embeddings: 8192
     rope_parameters: {rope_type: default, rope_theta: 100000.0}
     rms_norm_eps: 1e-5
+    initializer_range: 0.04
     tie_word_embeddings: true
 optim:
-  lr: 2e-3
+  lr: 3e-3
+  schedule: wsd
+  final_lr_ratio: 0.0

@@ -1,5 +1,8 @@
 # @package _global_
 # The layers of Llama 3.2 1B with SmolLM2's tokenizer, which needs no licence agreement.
+defaults:
+  - override /optim: muon
+
 model:
   tokenizer: HuggingFaceTB/SmolLM2-135M
   config:
@@ -15,4 +18,6 @@ model:
     rms_norm_eps: 1e-5
     tie_word_embeddings: true
 optim:
-  lr: 6e-4
+  lr: 1e-3
+  schedule: wsd
+  final_lr_ratio: 0.0

@@ -1,5 +1,8 @@
 # @package _global_
 # The shape of Llama-3-8B, from scratch. Its tokenizer is gated; data.tokenizer can name another.
+defaults:
+  - override /optim: muon
+
 model:
   tokenizer: meta-llama/Meta-Llama-3-8B
   config:
@@ -15,4 +18,6 @@ model:
     rms_norm_eps: 1e-5
     tie_word_embeddings: false
 optim:
-  lr: 3e-4
+  lr: 5e-4
+  schedule: wsd
+  final_lr_ratio: 0.0

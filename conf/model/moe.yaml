@@ -1,5 +1,8 @@
 # @package _global_
 # A small Mixtral: eight experts, of which each token uses two.
+defaults:
+  - override /optim: muon
+
 model:
   tokenizer: demo
   config:
@@ -15,6 +18,10 @@ model:
     router_aux_loss_coef: 0.01
     max_position_embeddings: 4096
     rope_parameters: {rope_type: default, rope_theta: 10000.0}
+    initializer_range: 0.04
     tie_word_embeddings: true
 optim:
-  lr: 3e-3
+  lr: 1e-2
+  schedule: wsd
+  final_lr_ratio: 0.0
+  momentum: 0.85 # short runs gain from a short memory

@@ -33,7 +33,8 @@ def free_port():
 def test_the_demo_learns_and_its_run_serves_the_other_commands(tmp_path):
     (tmp_path / "mine/experiment").mkdir(parents=True)
     (tmp_path / "mine/experiment/brief.yaml").write_text(
-        "# @package _global_\ndefaults: [tiny]\ntrainer: {steps: 40, eval_every: 20, eval_batches: 2, global_batch: 8}\n"
+        "# @package _global_\ndefaults: [tiny]\n"
+        "trainer: {steps: 40, eval_every: 20, eval_batches: 2, global_batch: 8}\n"
     )
     status, output = hydratron("train", "--config-dir", "mine", "+experiment=brief", cwd=tmp_path)
     assert status == 0, output

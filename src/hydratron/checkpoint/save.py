@@ -9,7 +9,7 @@ import json
 import logging
 import shutil
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
@@ -47,48 +47,75 @@ class Saver:
         self._ranks = replace(ranks, hosts=dist.new_group(backend="gloo", timeout=ranks.timeout))
         self._blobs = _extra_states(arch) if ranks.rank == 0 else {}
         self._copies: list[Chunk] = []
-        self._copied: Any = None
-        self._writing: Future[None] | None = None
+        self._work: Future[None] | None = None
 
-    def stage(self, with_optimizer: bool = True) -> None:
-        """Copy the state aside, once the previous checkpoint is written."""
+    def reserve(self) -> None:
+        """Get the memory for background saves now and on the side: touching it first is the slow part."""
+        pinned = self._ranks.device.type == "cuda"
+
+        def allocate() -> None:
+            for chunk in self._chunks(with_optimizer=True):
+                data = torch.empty_like(chunk.data, device="cpu", pin_memory=pinned)
+                data.view(-1).view(torch.uint8).numpy().fill(
+                    0
+                )  # torch would take the training threads' cores
+                self._copies.append(chunk._replace(data=data))
+
+        self._then(allocate)
+
+    def begin(self, step: int, background: bool) -> None:
+        """Write the tensors: from a copy, which needs `reserve`, or else from where they are, and wait."""
         self.wait()
-        chunks = list(self._chunks(with_optimizer))
-        cuda = self._ranks.device.type == "cuda"
-        if len(self._copies) != len(chunks):
-            self._copies = [
-                chunk._replace(data=torch.empty_like(chunk.data, device="cpu", pin_memory=cuda))
-                for chunk in chunks
-            ]
-        for copy, chunk in zip(self._copies, chunks, strict=True):
-            copy.data.copy_(chunk.data, non_blocking=True)
-        if cuda:
-            self._copied = torch.cuda.Event(blocking=True)
-            self._copied.record()
+        chunks, copied = list(self._chunks(with_optimizer=step > 0)), None
+        if background:
+            for copy, chunk in zip(self._copies, chunks, strict=True):
+                copy.data.copy_(chunk.data, non_blocking=True)
+            chunks = self._copies
+        if self._ranks.device.type == "cuda":
+            copied = torch.cuda.Event(blocking=True)
+            copied.record()
 
-    def write(self, state: dict[str, Any]) -> None:
-        """Start writing what was staged. `state` holds `step`, `run_id` and whatever else a resume needs."""
-        writing: Future[None] = Future()
-        self._writing = writing
+        def write() -> None:
+            if copied:
+                copied.synchronize()
+            with self._explained(folder := folders.step_folder(self._root, step)):
+                write_chunks(folders.partial_folder(folder), chunks, self._blobs, self._ranks.hosts)
 
-        def work() -> None:
-            try:
-                self._write(state)
-                writing.set_result(None)
-            except BaseException as error:
-                writing.set_exception(error)
+        self._then(write)
+        if not background:
+            self.wait()
 
-        threading.Thread(target=work, name="checkpoint-writer", daemon=True).start()
+    def commit(self, state: dict[str, Any]) -> None:
+        """Complete the checkpoint. `state` holds `step`, `run_id` and whatever else a resume needs."""
+        self._then(lambda: self._complete(state))
 
     def check(self) -> None:
         """Raise the error of a write that has failed."""
-        if self._writing and self._writing.done():
+        if self._work and self._work.done():
             self.wait()
 
     def wait(self) -> None:
-        writing, self._writing = self._writing, None
-        if writing:
-            writing.result()
+        work, self._work = self._work, None
+        if work:
+            work.result()
+
+    def _then(self, action: Callable[[], None]) -> None:
+        """Run after the earlier work, in a thread that, unlike an executor's, cannot hold up an exit."""
+        earlier, outcome = self._work, Future[None]()
+
+        def run() -> None:
+            try:
+                if self._ranks.device.type == "cuda":
+                    torch.cuda.set_device(self._ranks.device)  # each thread starts on GPU 0
+                if earlier:
+                    earlier.result()
+                action()
+                outcome.set_result(None)
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        self._work = outcome
+        threading.Thread(target=run, name="checkpoint-writer", daemon=True).start()
 
     def _chunks(self, with_optimizer: bool) -> Iterator[Chunk]:
         for slot in self._slots:
@@ -98,9 +125,7 @@ class Saver:
                 for name, flat in (master | (slot.moments if with_optimizer else {})).items():
                     yield from slot_chunks(slot, name, flat)
 
-    def _write(self, state: dict[str, Any]) -> None:
-        if self._copied:
-            self._copied.synchronize()
+    def _complete(self, state: dict[str, Any]) -> None:
         folder = folders.step_folder(self._root, state["step"])
         partial, rank = folders.partial_folder(folder), self._ranks.rank
 
@@ -120,8 +145,6 @@ class Saver:
                 if self._keep:
                     folders.apply_retention(self._root, self._keep, state["run_id"])
 
-        with self._explained(folder):
-            write_chunks(partial, self._copies, self._blobs, self._ranks.hosts)
         sums = {
             name: value for part in self._ranks.together(finish_own_files) for name, value in part.items()
         }

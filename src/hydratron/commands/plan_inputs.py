@@ -1,6 +1,5 @@
 """What a plan needs to know about a job, on a machine that may have neither its data nor its tokenizer."""
 
-import math
 from dataclasses import dataclass
 
 from omegaconf import DictConfig
@@ -38,7 +37,7 @@ def read_inputs(composed: DictConfig) -> Inputs:
     if (epochs or not seq_len) and has_data and (parts.tokenizer or not needs_tokenizer(cfg.data)):
         with parts.open_corpus(cfg) as corpus:
             seq_len = corpus.seq_len
-            steps = math.ceil(epochs * corpus.epoch_rows() / cfg.trainer.global_batch) if epochs else steps
+            steps = cfg.trainer.steps_for(corpus.epoch_rows()) if epochs else steps
     if not seq_len:
         seq_len = DEFAULT_SEQ_LEN
         assumptions.append(f"rows of {seq_len:,} tokens, as data.seq_len is unset and the data was not read")

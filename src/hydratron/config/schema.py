@@ -1,5 +1,6 @@
 """Every config key with its type and default. docs/configuration.md explains them."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -47,6 +48,10 @@ class TrainerConfig(Section):
     eval_batches: PositiveInt | None = 20
     max_nonfinite: PositiveInt = 5
     skip_spikes: Annotated[float, Field(gt=1)] | None = None
+
+    def steps_for(self, epoch_rows: int, rows_done: int = 0) -> int:
+        """The steps that are left of `epochs`."""
+        return math.ceil(((self.epochs or 0) * epoch_rows - rows_done) / self.global_batch)
 
 
 class OptimConfig(Section):

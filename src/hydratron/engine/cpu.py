@@ -7,6 +7,9 @@ torch itself is left alone. Two patches, neither used when CUDA is available:
 """
 
 import contextlib
+import ctypes
+import os
+import platform
 import sys
 import types
 from collections.abc import Callable
@@ -49,6 +52,15 @@ def install() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core") and vars(module).get("torch") is torch:
             vars(module)["torch"] = stand_in
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large tensor's memory back to the kernel, and every step then faults it in again."""
+    configured = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not configured:
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
 
 
 class _TensorsClaimCuda(TorchFunctionMode):

@@ -38,6 +38,7 @@ def init_env() -> None:
         reader.install()
         if not torch.cuda.is_available():
             cpu.install()
+            cpu.keep_freed_memory()
 
 
 def set_variables() -> None:

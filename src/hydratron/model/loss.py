@@ -49,7 +49,7 @@ class OutputLoss(nn.Module):
         owned = ((local >= 0) & (local < self.real_ids)).float()
         local = local.clamp(0, len(weight) - 1)
         total = hidden.new_zeros((), dtype=torch.float64)
-        rows = max(1, CHUNK_LOGITS[hidden.device.type] // len(weight))
+        rows = max(1, CHUNK_LOGITS[hidden.device.type] // len(weight) // 32) * 32
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
             logits = project(hidden[chunk], weight)

@@ -12,13 +12,27 @@ _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_ca
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias` for matrices, outside autograd."""
-    if _ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel():
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return F.linear(x, weight, bias)
+    if not _takes_onednn(x):
+        return F.linear(x, weight, bias)
+    return torch.ops.mkldnn._linear_pointwise(_padded(x), weight, bias, "none", [], "")[: len(x)]
 
 
 def add_weight_grad(total: Tensor, grad_output: Tensor, x: Tensor) -> None:
-    total.add_(project(grad_output.T, x.T))
+    if not _takes_onednn(x):
+        total.add_(grad_output.T @ x)
+        return
+    # oneDNN needs its left operand copied into the transposed order, so give it the narrower one.
+    left, right = _padded(grad_output).T, _padded(x).T
+    total.add_(project(left, right) if len(left) <= len(right) else project(right, left).T)
+
+
+def _takes_onednn(x: Tensor) -> bool:
+    return _ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel() > 0
+
+
+def _padded(x: Tensor) -> Tensor:
+    """oneDNN compiles a kernel for each shape, and an expert gets another number of rows every time."""
+    return torch.cat([x, x.new_zeros(-len(x) % 32, x.shape[1])]) if len(x) % 32 else x
 
 
 def already_added(weight: Any) -> Tensor:

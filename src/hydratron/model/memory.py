@@ -9,7 +9,7 @@ from hydratron.model.architecture import Architecture
 from hydratron.model.tensors import TensorSpec, tensor_specs
 
 # These bound the memory of the loss, of Muon and of sliding-window attention.
-CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28}
+CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
 MUON_BATCH_ELEMENTS = 1 << 26
 WINDOW_QUERIES = 1024
 

@@ -41,8 +41,11 @@ class Loop:
         cfg, progress, timers = self.job.cfg, self.progress, self.timers
         steps, reason = cfg.trainer.steps, 0
         last = min(steps, cfg.trainer.stop_at or steps)
+        every = cfg.checkpoint.every
+        if cfg.checkpoint.background and every and (last - 1) // every > progress.step // every:
+            self.saver.reserve()
         if steps == 0:
-            self._close_step(self._evaluate(), digest=0, logs=True, saves=True)
+            self._close_step(self._evaluate(), digest=0, logs=True, ends=True)
         while progress.step < last and not reason:
             step = progress.step + 1
             lr = learning_rate(cfg.optim, step, steps)
@@ -65,7 +68,7 @@ class Loop:
                 values,
                 digest=batch.digest if self.learner.speaks_for_rows else 0,
                 logs=evaluates or _due(step, cfg.trainer.log_every),
-                saves=step == last or bool(reason) or _due(step, cfg.checkpoint.every),
+                ends=step == last or bool(reason),
             )
         return self._finish(reason)
 
@@ -84,39 +87,40 @@ class Loop:
         late = limit and self.job.spent + time.time() - self.job.started > limit
         return self.ranks.largest(self.stop.reason or (TIME_LIMIT if late else 0))
 
-    def _close_step(self, values: dict[str, Any], digest: int, logs: bool, saves: bool) -> None:
-        """The row is on disk before the checkpoint can be, so a resumed run never lacks one."""
+    def _close_step(self, values: dict[str, Any], digest: int, logs: bool, ends: bool) -> None:
+        """The row is on disk before the checkpoint is, so a resumed run never lacks one."""
+        cfg, step = self.job.cfg, self.progress.step
+        saves = ends or _due(step, cfg.checkpoint.every)
+        background = cfg.checkpoint.background and not ends
         if not logs and not saves:
             return
         guard = self.learner.optimizer.guard.state_dict()
-        diverged = guard["longest_nonfinite_run"] >= self.job.cfg.trainer.max_nonfinite
+        diverged = guard["longest_nonfinite_run"] >= cfg.trainer.max_nonfinite
         if saves and not diverged:
             with self.timers.phase("checkpoint"):
-                self.saver.stage(with_optimizer=self.progress.step > 0)
+                self.saver.begin(step, background)
         if logs:
             values = {key: value.item() if hasattr(value, "item") else value for key, value in values.items()}
             self.monitor.log(values | {"train/skipped": int(guard["skipped"])}, digest)
         if diverged:
             raise UserError(
                 f"the loss or gradient was not finite {guard['longest_nonfinite_run']:.0f} times in a row "
-                f"by step {self.progress.step}. Those updates were skipped; earlier checkpoints are kept. "
+                f"by step {step}. Those updates were skipped, and earlier checkpoints are kept. "
                 "Lower optim.lr, or look at the data with `hydratron batch`."
             )
         if saves:
             with self.timers.phase("checkpoint"):
-                self._write_checkpoint(guard)
+                self._commit_checkpoint(guard)
+                if not background:
+                    self.saver.wait()
 
-    def _write_checkpoint(self, guard: dict[str, float]) -> None:
+    def _commit_checkpoint(self, guard: dict[str, float]) -> None:
         if self.ranks.rank == 0 and (metrics := RunFolder(self.job.run_dir).metrics).exists():
             sync(metrics)
         moving = {"progress": asdict(self.progress), "guard": guard, "data": self.stream.state_dict()}
-        self.saver.write({"step": self.progress.step, **self.fixed_state, **moving})
-        if not self.job.cfg.checkpoint.background:
-            self.saver.wait()
+        self.saver.commit({"step": self.progress.step, **self.fixed_state, **moving})
 
     def _finish(self, reason: int) -> Outcome:
-        with self.timers.phase("checkpoint"):
-            self.saver.wait()
         self.monitor.summarise()
         step, run_dir = self.progress.step, self.job.run_dir
         finished = step == self.job.cfg.trainer.steps
@@ -124,7 +128,8 @@ class Loop:
             log.info("finished at step %d: %s", step, run_dir)
         else:
             cause = reason_name(reason) if reason else "trainer.stop_at"
-            log.info("%s: saved step %d and stopped. To continue, add run_dir=%s", cause, step, run_dir)
+            advice = "" if self.job.group else f" To continue, repeat the command with run_dir={run_dir}"
+            log.info("%s: saved step %d and stopped.%s", cause, step, advice)
         return Outcome(step, self.progress.val_loss, interrupted=bool(reason) and not finished)
 
 

@@ -1,0 +1,51 @@
+"""What a run is about to do: in words for the user, and in FLOPs for the throughput figures."""
+
+import logging
+
+import torch
+
+from hydratron.config.layout import Layout
+from hydratron.config.schema import Config
+from hydratron.engine.ranks import Ranks
+from hydratron.metrics.devices import find_gpu
+from hydratron.model.description import dropout_fields
+from hydratron.model.tensors import parameter_count
+from hydratron.training.ingredients import Ingredients
+from hydratron.training.job import Job
+from hydratron.training.learner import Learner
+from hydratron.training.monitor import Workload
+
+log = logging.getLogger(__name__)
+
+
+def introduce(
+    job: Job, parts: Ingredients, layout: Layout, learner: Learner, seq_len: int, ranks: Ranks
+) -> None:
+    arch, cfg = parts.model.arch, job.cfg
+    axes = {
+        "dp": layout.dp,
+        "tp": layout.tp,
+        "pp": layout.pp,
+        "vpp": layout.vpp,
+        "cp": layout.cp,
+        "ep": layout.ep,
+    }
+    split = ", ".join(f"{axis} {size}" for axis, size in axes.items() if size > 1) or "one rank"
+    log.info("run_dir: %s", job.run_dir)
+    log.info(
+        f"{parts.model.config.model_type} with {parameter_count(arch):,} parameters, vocabulary {arch.vocab:,}; "
+        f"{cfg.optim.kind}, {learner.precision} on {ranks.device.type}, {split}; "
+        f"{cfg.trainer.steps:,} steps of {cfg.trainer.global_batch} rows of {seq_len} tokens, "
+        f"{learner.micro_batch} rows at a time"
+    )
+    if unused := dropout_fields(parts.model.config):
+        log.info(
+            "training without dropout, which would depend on the layout (%s)",
+            ", ".join(unused),
+        )
+
+
+def workload(cfg: Config, parts: Ingredients, seq_len: int, precision: str, device: torch.device) -> Workload:
+    gpu = find_gpu(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    peak = None if gpu is None else gpu.bf16_tflops if precision == "bf16" else gpu.fp32_tflops
+    return Workload(cfg.trainer.global_batch * seq_len, parts.model.arch.flops_per_token(seq_len), peak)
