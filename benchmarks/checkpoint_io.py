@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.strategies import torch as _  # noqa: F401 (for init_env to adapt)
 from torch.distributed.checkpoint import FileSystemReader
 
 from benchmarks.running import print_header, print_row, with_spread

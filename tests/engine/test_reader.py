@@ -21,6 +21,8 @@ def tensors():
     return {
         "cube": torch.randn(5, 6, 7),
         "transposed": torch.randn(9, 4).T,
+        "same size": torch.randn(4, 9),
+        "same shape": torch.randn(4, 9),
         "half": torch.randn(300).bfloat16(),
         "flags": torch.rand(9) > 0.5,
         "scalar": torch.tensor(3),

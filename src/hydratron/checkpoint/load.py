@@ -46,9 +46,9 @@ def load(folder: Path, slots: Sequence[Slot], with_moments: bool) -> None:
         spec, flat = slot.shard.spec, slot.shard.param.detach().view(-1)
         precise = stored.most_precise(spec)
         source = None if slot.has_master else precise
-        if spec.is_vocabulary:  # its padding is not stored
-            flat.zero_()
-            slot.main.zero_()
+        padding = max((piece.stop for piece in slot.shard.pieces), default=0)  # a vocabulary's is not stored
+        flat[padding:] = 0
+        slot.main[max(0, padding - slot.start) :] = 0
         chunks += [
             chunk_of(spec, source, piece.place, piece.offsets, piece.view(flat))
             for piece in slot.shard.pieces

@@ -31,6 +31,8 @@ BLOCK_BYTES = 8 << 20
 ITEMS_IN_FLIGHT = 64
 PROGRESS_SECONDS = 5.0
 
+Headers = dict[int, list[tuple[bytes, torch.Tensor]]]  # by the chunk's length
+
 
 def install() -> None:
     stock = FileSystemReader.read_data
@@ -88,11 +90,12 @@ def _read_tensors(reader: FileSystemReader, items: list[ReadItem], planner: Load
             planner.commit_tensor(item, target)
             advance(stored(item).length)
 
+    parsed: Headers = {}
     pool = ThreadPoolExecutor(max_workers(), thread_name_prefix="checkpoint-reader")
     try:
         for item in sorted(items, key=lambda item: (stored(item).relative_path, stored(item).offset)):
             path = Path(reader.path, stored(item).relative_path)
-            source, start = _locate(path, stored(item).offset, stored(item).length)
+            source, start = _locate(path, stored(item).offset, stored(item).length, parsed)
             source = source[
                 tuple(slice(at, at + n) for at, n in zip(item.storage_offsets, item.lengths, strict=True))
             ]
@@ -128,14 +131,21 @@ class _Window(io.RawIOBase):
         return count
 
 
-def _locate(path: Path, offset: int, length: int) -> tuple[torch.Tensor, int]:
+def _locate(path: Path, offset: int, length: int, parsed: Headers) -> tuple[torch.Tensor, int]:
     """A saved chunk as a tensor without data, and where in the file its storage begins."""
     with path.open("rb", buffering=0) as file:
-        if os.fstat(file.fileno()).st_size < offset + length:
+        descriptor = file.fileno()
+        if os.fstat(descriptor).st_size < offset + length:
             raise EOFError(f"{path} is cut off")
-        window: Any = _Window(file.fileno(), offset, length)
-        header = torch.load(window, map_location="meta", weights_only=True)
-    return header.detach(), offset + header.untyped_storage()._checkpoint_offset
+        # Parsing takes longer than reading a small chunk, and every layer has the same header, byte for byte.
+        for header, tensor in parsed.setdefault(length, []):
+            if os.pread(descriptor, len(header), offset) == header:
+                return tensor, offset + len(header)
+        window: Any = _Window(descriptor, offset, length)
+        tensor = torch.load(window, map_location="meta", weights_only=True).detach()
+        header = os.pread(descriptor, tensor.untyped_storage()._checkpoint_offset, offset)
+    parsed[length].append((header, tensor))
+    return tensor, offset + len(header)
 
 
 def _span(source: torch.Tensor) -> int:

@@ -183,7 +183,8 @@ def choose_micro_batch(
     rows = global_batch // layout.dp
 
     def good(size: int) -> bool:
-        if size * footprint.seq_len // layout.cp > (65536 if gpu_bytes else 2048):
+        tokens = size * footprint.seq_len // layout.cp
+        if tokens > (65536 if gpu_bytes else 2048 // (arch.top_k or 1)):  # each expert takes a copy
             return False
         if layout.pp > 1 and rows // size < 4 * layout.pp:  # fewer would leave the pipeline mostly idle
             return False
