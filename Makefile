@@ -9,10 +9,10 @@ demo: $(VENV)/.installed
 	$(BIN)/python train.py +experiment=tiny
 
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest -n 2 -m "not slow"
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow"
 
 test-all: $(VENV)/.installed
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 test-gpu: $(VENV)/.installed
 	$(BIN)/python -m pytest -m gpu

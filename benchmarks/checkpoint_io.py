@@ -4,6 +4,7 @@ python -m benchmarks.checkpoint_io [--folder DIR]
 """
 
 import argparse
+import importlib
 import os
 import statistics
 import tempfile
@@ -13,7 +14,6 @@ from pathlib import Path
 
 import psutil
 from megatron.core import dist_checkpointing
-from megatron.core.dist_checkpointing.strategies import torch as _  # noqa: F401 (for init_env to adapt)
 from torch.distributed.checkpoint import FileSystemReader
 
 from benchmarks.running import print_header, print_row, with_spread
@@ -118,6 +118,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", help="on the disk to measure; by default a temporary one")
     args = parser.parse_args()
+    importlib.import_module("megatron.core.dist_checkpointing.strategies.torch")  # for init_env to adapt
     init_env()
     cfg = compose(["model=135m", "optim=adamw", "trainer.precision=fp32"])
     model = describe(cfg.model, None)

@@ -43,7 +43,7 @@ SHAPES = {
     "vocabulary": Shape("tiny", SMALL | {"vocab_size": 49152}, 256, 8, 6),
     "long": Shape("tiny", SMALL | {"vocab_size": 4096}, 2048, 2, 6),
     "135m": Shape("135m", {}, 512, 2, 3),
-    "moe": Shape("moe", {"vocab_size": 4096}, 256, 8, 6),
+    "moe": Shape("moe", {"vocab_size": 4096}, 256, 8, 24),
     "1b": Shape("1b", {}, 4096, 16, 10, peer_micro_batch=2),
     **{f"seq{n}": Shape("tiny", SMALL | {"vocab_size": 4096}, n, 1, 1) for n in (2048, 4096, 8192, 16384)},
 }

@@ -2,7 +2,7 @@
 
     python -m benchmarks.time_to_loss [--text FILE] [--plot docs/time_to_loss.png]
 
-Every side gets the same architecture, tokenizer, text and batch, and as many learning rates to try. The
+Every side gets the same architecture, tokenizer, text, batch and schedule, and as many learning rates to try. The
 target is the Trainer's mean final loss over three seeds. A schedule must end to pay off, so Hydratron is
 timed on whole runs: the shortest in a ladder of lengths whose mean final loss is at or below the target.
 Times are those of whole commands, start-up and the final evaluation included.
@@ -23,14 +23,11 @@ from hydratron.config.compose import compose
 from hydratron.data import Corpus, load_tokenizer
 
 SEQ_LEN, BATCH, EVAL_BATCHES, SEEDS = 128, 16, 10, (0, 1, 2)
+CLEARLY = 0.04  # a lead in loss that is worth trying a shorter run for
 SIZES = {"1.0M": {}, "3.7M": {"hidden_size": 256, "intermediate_size": 768}}
-RATES = {"1.0M": (2.5e-3, 5e-3, 1e-2), "3.7M": (1e-3, 2e-3, 4e-3)}
-# Each side's rates as a multiple of those, and its lengths as shares of the Trainer's.
-SIDES = {
-    "Trainer, AdamW": (1, [1.0]),
-    "Hydratron, AdamW": (1, [1.0, 1.25, 1.5]),
-    "Hydratron, Muon": (4, [0.6, 0.75, 1.0]),
-}
+RATES = {"1.0M": (1.5e-3, 3e-3, 6e-3), "3.7M": (1e-3, 2e-3, 4e-3)}
+# Each side's rates as a multiple of those, and the length to sweep them at, in twentieths of the Trainer's.
+SIDES = {"Trainer, AdamW": (1, 20), "Hydratron, AdamW": (1, 16), "Hydratron, Muon": (5, 10)}
 
 
 def write_rows(data, steps, folder):
@@ -62,20 +59,28 @@ def measure(size, data, steps, precision, folder):
                 *data, *settings, *(f"model.config.{k}={v}" for k, v in SIZES[size].items())
             )
         print(
-            f"{size} {side}, lr {lr:g}, {steps} steps, seed {seed}: {loss(result):.3f} in {result.seconds:.0f} s",
+            f"{size} {side}, lr {lr:g}, {steps} steps, seed {seed}:",
+            f"{loss(result):.3f} in {result.seconds:.0f} s",
             flush=True,
         )
         return result
 
-    found, target = {}, None
-    for side, (factor, ladder) in SIDES.items():
-        lengths = [round(share * steps) for share in ladder]
-        lr = min((factor * rate for rate in RATES[size]), key=lambda lr: loss(run(side, lr, lengths[0], 0)))
-        for length in lengths:
-            found[side] = lr, length, (results := [run(side, lr, length, seed) for seed in SEEDS])
+    found, target, rung = {}, None, steps // 20
+    for side, (factor, rungs) in SIDES.items():
+        length = rungs * rung
+        lr = min((factor * rate for rate in RATES[size]), key=lambda lr: loss(run(side, lr, length, 0)))
+        if target:  # one seed finds the neighbourhood
+            while length > 2 * rung and loss(run(side, lr, length, 0)) <= target - CLEARLY:
+                length -= 2 * rung
+            while length < 2 * steps and loss(run(side, lr, length, 0)) > target:
+                length += rung
+        while True:
+            results = [run(side, lr, length, seed) for seed in SEEDS]
             target = target or mean_loss(results)
-            if mean_loss(results) <= target:
+            if mean_loss(results) <= target or length >= 2 * steps:
                 break
+            length += rung
+        found[side] = lr, length, results
     return found
 
 
@@ -109,7 +114,7 @@ def plot(by_size, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--text", help="anything that data=text reads; by default the demo corpus")
-    parser.add_argument("--steps", type=int, default=250, help="the Trainer's")
+    parser.add_argument("--steps", type=int, default=200, help="the Trainer's")
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--plot", type=Path)

@@ -14,7 +14,7 @@ def dataset(path):
 
 
 def main():
-    s, recorder = read_settings(lr=1e-3, seed=0, compile=False, validation=None, warmup=0.1), Recorder()
+    s, recorder = read_settings(lr=1e-3, seed=0, compile=False, validation=None), Recorder()
     set_seed(s.seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(s.model), attn_implementation="sdpa")
     arguments = TrainingArguments(
@@ -27,8 +27,10 @@ def main():
         learning_rate=s.lr,
         adam_beta2=0.95,
         weight_decay=0.1,
-        lr_scheduler_type="linear",
-        warmup_steps=round(s.warmup * s.steps),
+        warmup_steps=round(0.1 * s.steps),
+        # The presets' schedule, which serves the Trainer much better than its default linear one.
+        lr_scheduler_type="warmup_stable_decay",
+        lr_scheduler_kwargs={"num_decay_steps": round(0.4 * s.steps), "decay_type": "linear"},
         bf16=s.precision == "bf16",
         use_cpu=not torch.cuda.is_available(),
         torch_compile=s.compile,

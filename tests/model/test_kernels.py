@@ -1,15 +1,17 @@
 """The hand-written and chunked parts against plain torch."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hydratron.model import attention, loss
+from hydratron.model import attention, cpu_attention, loss, matmul
 from hydratron.model.kernels import Kernels, activate, rms_norm
 from hydratron.model.shards import Piece
-from tests.support import assert_same_numbers, train
+from tests.support import SMALL_MODEL, assert_same_numbers, gradient_descent, train
 
 quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
 
@@ -77,9 +79,28 @@ def test_a_range_of_elements_is_cut_into_the_right_rectangles(rows, columns, sta
     assert all(torch.equal(part.view(flat[start:], start), rectangle(part)) for part in parts)
 
 
+@pytest.mark.parametrize("kv_heads", [1, 2, 4])
+def test_blocked_attention_equals_sdpa(kv_heads):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(768, 2, heads, 8).permute(1, 2, 0, 3) for heads in (4, kv_heads, kv_heads))
+    sdpa = functools.partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+    assert_same_with_gradients(cpu_attention.causal_attention, sdpa, q, k, v)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch lacks oneDNN")
+@pytest.mark.parametrize("model", ["model=moe", "data.seq_len=512"])
+def test_both_matrix_libraries_give_the_same_numbers(model, tmp_path, monkeypatch):
+    runs = []
+    for onednn in True, False:
+        monkeypatch.setattr(matmul, "_ONEDNN", onednn)
+        brief = "trainer.steps=2", "trainer.global_batch=2", "trainer.eval_batches=1"
+        runs.append(train(tmp_path / str(onednn), model, *SMALL_MODEL[1:], *brief, *gradient_descent(1)))
+    assert_same_numbers(*runs)
+
+
 def test_the_loss_does_not_depend_on_its_chunks(small, tmp_path, monkeypatch):
     expected = train(tmp_path / "whole", *small)
-    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 7 * 320)
+    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 32 * 320)
     assert_same_numbers(train(tmp_path / "chunked", *small), expected)
 
 

@@ -96,9 +96,9 @@ def _read_tensors(reader: FileSystemReader, items: list[ReadItem], planner: Load
         for item in sorted(items, key=lambda item: (stored(item).relative_path, stored(item).offset)):
             path = Path(reader.path, stored(item).relative_path)
             source, start = _locate(path, stored(item).offset, stored(item).length, parsed)
-            source = source[
-                tuple(slice(at, at + n) for at, n in zip(item.storage_offsets, item.lengths, strict=True))
-            ]
+            if source.shape != item.lengths:
+                for axis, (first, count) in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
+                    source = source.narrow(axis, first, count)
             target = planner.resolve_tensor(item).detach()
             if target.shape != source.shape:
                 raise ValueError(f"{item.storage_index} holds {source.shape}, not {target.shape}")

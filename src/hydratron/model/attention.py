@@ -7,10 +7,14 @@ import torch.nn.functional as F
 from megatron.core import parallel_state as mpu
 from megatron.core.tensor_parallel import all_to_all
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from hydratron.model import cpu_attention
 from hydratron.model.blocks import Blueprint, ColumnLinear, Norm, RowLinear
 from hydratron.model.inputs import MicroBatch
 from hydratron.model.memory import WINDOW_QUERIES
+
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Attention(nn.Module):
@@ -49,7 +53,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, window: int | None, lengths: list[in
     documents = (
         part.transpose(0, 1).flatten(0, 1).transpose(0, 1)[None].split(lengths, 2) for part in (q, k, v)
     )
-    outs = [_causal(window, *document)[0].transpose(0, 1) for document in zip(*documents, strict=True)]
+    with sdpa_kernel(_WITHOUT_CUDNN):  # which would build a plan for each new length
+        outs = [_causal(window, *document)[0].transpose(0, 1) for document in zip(*documents, strict=True)]
     return torch.cat(outs).unflatten(0, (q.shape[1], q.shape[0])).transpose(0, 1)
 
 
@@ -61,6 +66,8 @@ def _causal(window: int | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         # The CUDA kernel for these cases lacks grouped queries, and SDPA would build the whole score matrix.
         k, v = (part.repeat_interleave(q.shape[1] // part.shape[1], dim=1) for part in (k, v))
     grouped = k.shape[1] != q.shape[1]
+    if not windowed and cpu_attention.suits(q):
+        return cpu_attention.causal_attention(q, k, v)
     if window is None or not windowed:
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped)
     outs, positions = [], torch.arange(length, device=q.device)

@@ -86,20 +86,20 @@ def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), signed_sin)
 
 
-def softmax_gradient(
-    logits: Tensor, targets: Tensor, owned: Tensor, total: Tensor | None
-) -> tuple[Tensor, Tensor]:
+def cross_entropy(
+    logits: Tensor, targets: Tensor, owned: Tensor, total: Tensor | None, with_gradient: bool
+) -> tuple[Tensor, Tensor | None]:
     """Summed cross-entropy and its gradient. `total` is the log-sum-exp, where this is a vocabulary shard."""
     log_probs = logits.log_softmax(-1, dtype=torch.float32) if total is None else logits.float() - total
     loss = -(log_probs.gather(1, targets) * owned).sum()
-    return loss, log_probs.exp_().scatter_add_(1, targets, -owned).to(logits.dtype)
+    return loss, log_probs.exp_().scatter_add_(1, targets, -owned).to(logits.dtype) if with_gradient else None
 
 
 @dataclass(frozen=True)
 class Kernels:
     activate: Callable[..., Tensor] = _activate_eagerly
     rotate: Callable[..., Tensor] = rotate
-    softmax_gradient: Callable[..., tuple[Tensor, Tensor]] = softmax_gradient
+    cross_entropy: Callable[..., tuple[Tensor, Any]] = cross_entropy
 
 
 def choose_kernels(compile: bool | None, device: torch.device) -> Kernels:
@@ -107,7 +107,7 @@ def choose_kernels(compile: bool | None, device: torch.device) -> Kernels:
     plain = Kernels()
     if not (device.type == "cuda" if compile is None else compile):
         return plain
-    compiled = Kernels(torch.compile(activate), torch.compile(rotate), torch.compile(softmax_gradient))
+    compiled = Kernels(torch.compile(activate), torch.compile(rotate), torch.compile(cross_entropy))
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
     except Exception as error:  # whatever the toolchain raises

@@ -29,7 +29,7 @@ class OutputLoss(nn.Module):
         super().__init__()
         self.weight = weight  # None where the embedding on this stage is used instead
         self.sequence_parallel, self.tp = config.sequence_parallel, config.tensor_model_parallel_size
-        self.softmax_gradient = blueprint.kernels.softmax_gradient
+        self.cross_entropy = blueprint.kernels.cross_entropy
         shard = blueprint.arch.padded_vocab(self.tp) // self.tp
         self.first_id = mpu.get_tensor_model_parallel_rank() * shard
         self.real_ids = max(0, min(shard, blueprint.arch.vocab - self.first_id))
@@ -54,7 +54,8 @@ class OutputLoss(nn.Module):
             chunk = slice(start, start + rows)
             logits = project(hidden[chunk], weight)
             logits[:, self.real_ids :] = -1e30  # finite, as a shard may hold nothing but padding
-            loss, grad = self.softmax_gradient(logits, local[chunk], owned[chunk], self._log_total(logits))
+            log_total, training = self._log_total(logits), grad_hidden is not None
+            loss, grad = self.cross_entropy(logits, local[chunk], owned[chunk], log_total, training)
             total += loss
             if grad_hidden is not None:
                 grad_hidden[chunk] = project(grad, weight.T)

@@ -7,32 +7,32 @@ import torch.nn.functional as F
 from torch import Tensor
 
 # torch sends fp32 products to MKL, which leaves most of an AMD core idle; oneDNN uses it all.
-_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias` for matrices, outside autograd."""
-    if not _takes_onednn(x):
+    if not takes_onednn(x):
         return F.linear(x, weight, bias)
     return torch.ops.mkldnn._linear_pointwise(_padded(x), weight, bias, "none", [], "")[: len(x)]
 
 
 def add_weight_grad(total: Tensor, grad_output: Tensor, x: Tensor) -> None:
-    if not _takes_onednn(x):
-        total.add_(grad_output.T @ x)
+    if not takes_onednn(x):
+        total.addmm_(grad_output.T, x) if total.dtype == x.dtype else total.add_(grad_output.T @ x)
         return
     # oneDNN needs its left operand copied into the transposed order, so give it the narrower one.
     left, right = _padded(grad_output).T, _padded(x).T
     total.add_(project(left, right) if len(left) <= len(right) else project(right, left).T)
 
 
-def _takes_onednn(x: Tensor) -> bool:
+def takes_onednn(x: Tensor) -> bool:
     return _ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel() > 0
 
 
 def _padded(x: Tensor) -> Tensor:
     """oneDNN compiles a kernel for each shape, and an expert gets another number of rows every time."""
-    return torch.cat([x, x.new_zeros(-len(x) % 32, x.shape[1])]) if len(x) % 32 else x
+    return torch.cat([x, x.new_zeros(-len(x) % 32, x.shape[1])]) if len(x) % 32 and takes_onednn(x) else x
 
 
 def already_added(weight: Any) -> Tensor:
@@ -62,17 +62,20 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, counts: list[int]) -> Tensor:
-        ctx.save_for_backward(x)
+        ctx.save_for_backward(*(groups := [_padded(group) for group in x.split(counts)]))
         ctx.weight, ctx.counts = weight, counts
-        return torch.cat([project(*pair) for pair in zip(x.split(counts), weight, strict=True)])
+        return _each(groups, weight, counts)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        weight, grads = ctx.weight, grad.split(ctx.counts)
-        for group in zip(weight.main_grad, grads, ctx.saved_tensors[0].split(ctx.counts), strict=True):
+        weight, grads = ctx.weight, [_padded(group) for group in grad.split(ctx.counts)]
+        for group in zip(weight.main_grad, grads, ctx.saved_tensors, strict=True):
             add_weight_grad(*group)
-        grad_x = torch.cat([project(*pair) for pair in zip(grads, weight.mT, strict=True)])
-        return grad_x, already_added(weight), None
+        return _each(grads, weight.mT, ctx.counts), already_added(weight), None
+
+
+def _each(groups: list[Tensor], weights: Tensor, counts: list[int]) -> Tensor:
+    return torch.cat([project(x, weight)[:n] for x, weight, n in zip(groups, weights, counts, strict=True)])
 
 
 def grouped_linear(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from megatron.core import parallel_state as mpu
 from torch import Tensor
 
 from hydratron.config.schema import OptimConfig
-from hydratron.model.matmul import project
+from hydratron.model.matmul import project, takes_onednn
 from hydratron.model.memory import MUON_BATCH_ELEMENTS
 from hydratron.model.tensors import TensorSpec
 from hydratron.optim.slots import Slot
@@ -55,8 +55,8 @@ class Muon:
         for buffer in self._sharded_buffers:
             group = buffer.data_parallel_group
             for bucket in buffer.buckets:
-                parts = bucket.grad_data.chunk(group.size())
-                dist.all_gather(list(parts), parts[group.rank()], group=group)
+                mine = bucket.grad_data.chunk(group.size())[group.rank()]
+                dist.all_gather_single(bucket.grad_data, mine, group=group)
 
 
 def _batches(slots: list[Slot]) -> Iterator[list[Slot]]:
@@ -101,6 +101,6 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 def _products(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right.mT`."""
-    if left.is_cpu and left.dtype == torch.float32:
+    if takes_onednn(left) and left.shape[1] > 128:  # smaller ones are faster in one call
         return torch.stack([project(*pair) for pair in zip(left, right, strict=True)])
     return left @ right.mT

@@ -68,7 +68,8 @@ class Optimizer:
         for wrapper in wrappers:
             wrapper.optimizer = self._rules
         size = NORM_ELEMENTS[some.device.type]
-        self._norm_parts = [part for slot in self.slots if slot.speaks for part in slot.grad.split(size)]
+        counted = (slot.grad for slot in self.slots if slot.speaks and slot.stop)
+        self._norm_parts = [part for grad in counted for part in grad.split(size)]
         self._norm_parts.append(torch.zeros(1, device=some.device))  # a rank may speak for nothing
 
     def fill(self, source: WeightSource) -> None:

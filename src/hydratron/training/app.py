@@ -1,5 +1,6 @@
 """The Hydra application behind train.py and `hydratron train`."""
 
+import gc
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ from hydratron.training.sweep_names import as_typed
 
 def main() -> None:
     run_hydra(train)
+    gc.freeze()  # or Python spends over a second collecting torch's objects as it exits
 
 
 def run_hydra(task: Callable[[DictConfig], Any]) -> None:

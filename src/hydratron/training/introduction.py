@@ -33,8 +33,8 @@ def introduce(
     split = ", ".join(f"{axis} {size}" for axis, size in axes.items() if size > 1) or "one rank"
     log.info("run_dir: %s", job.run_dir)
     log.info(
-        f"{parts.model.config.model_type} with {parameter_count(arch):,} parameters, vocabulary {arch.vocab:,}; "
-        f"{cfg.optim.kind}, {learner.precision} on {ranks.device.type}, {split}; "
+        f"{parts.model.config.model_type} with {parameter_count(arch):,} parameters, "
+        f"vocabulary {arch.vocab:,}; {cfg.optim.kind}, {learner.precision} on {ranks.device.type}, {split}\n"
         f"{cfg.trainer.steps:,} steps of {cfg.trainer.global_batch} rows of {seq_len} tokens, "
         f"{learner.micro_batch} rows at a time"
     )

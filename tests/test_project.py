@@ -1,0 +1,115 @@
+"""The project as a whole: its docs, the direction of its imports, and its wheel."""
+
+import ast
+import re
+import shlex
+import subprocess
+import sys
+
+import hydra
+import pytest
+
+from hydratron.config.compose import CONF_DIR, compose, flatten, register_defaults
+from hydratron.config.layout import choose_layout
+from hydratron.config.schema import Config
+from hydratron.model.description import describe, preset_shape
+from tests.support import QUIET, ROOT, command, read_metrics
+
+DOCS = "\n".join(path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
+SECTIONS = "|".join([*Config.model_fields, "experiment"])
+
+
+def documented_commands():
+    """The overrides of each command, with the first value of any that is swept."""
+    for line in re.findall(
+        r"(?:train\.py|hydratron (?:train|plan|prepare)) +([^`#\n]*)", DOCS.replace("\\\n", " ")
+    ):
+        overrides = [word for word in shlex.split(line) if re.match(rf"\+?({SECTIONS})\b[\w.]*=", word)]
+        if overrides and "--config-dir" not in line and "=NAME" not in line:
+            yield [word if "{" in word else word.split(",")[0] for word in overrides]
+
+
+@pytest.mark.parametrize("overrides", list(documented_commands()), ids=" ".join)
+def test_a_documented_command_is_valid(overrides):
+    needs_no_data = "+experiment=llama3_8b" in overrides  # `plan` does without
+    cfg = compose([*(["data.path=text"] if needs_no_data else []), *overrides])
+    if (shape := preset_shape(cfg.model)) and cfg.distributed.nproc:
+        assert (
+            choose_layout(cfg, shape, cfg.distributed.nproc, cfg.data.seq_len).world == cfg.distributed.nproc
+        )
+
+
+def test_every_override_in_the_text_composes():
+    overrides = set(re.findall(rf"`(\+?(?:{SECTIONS})\b[\w.]*=[\w./-]+)`", DOCS)) - {
+        "model=nosuch",
+        "+experiment=NAME",
+    }
+    assert len(overrides) > 10
+    register_defaults()
+    with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+        for override in overrides:
+            hydra.compose("config", [("+" if override.startswith("data.sources.") else "") + override])
+
+
+def test_every_key_is_documented():
+    keys = [key for key, _ in flatten(Config().model_dump())]
+    assert [
+        key for key in keys if f"`{key}`" not in DOCS and f"`{key.removeprefix('data.')}`" not in DOCS
+    ] == []
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in CONF_DIR.glob("experiment/*.yaml")))
+def test_an_experiment_describes_a_model_that_fits_its_layout(name):
+    on_demo = (
+        "/data: demo" in (text := (CONF_DIR / f"experiment/{name}.yaml").read_text()) or "/data:" not in text
+    )
+    cfg = compose([f"+experiment={name}", *([] if on_demo else ["data.path=text"])])
+    if cfg.model.kind == "preset":
+        model = describe(cfg.model, None)
+        choose_layout(cfg, model.shape, cfg.distributed.nproc or 1, cfg.data.seq_len)
+        assert cfg.data.seq_len <= model.arch.max_positions
+    assert cfg.optim.kind == ("adamw" if cfg.model.pretrained else "muon")
+
+
+LAYERS = [
+    "__main__",
+    "cli",
+    "commands",
+    "training",
+    "checkpoint",
+    "optim",
+    "model",
+    "data",
+    "metrics",
+    "engine",
+]
+LAYERS += ["config", "errors", "__init__"]
+FORBIDDEN = {"data": {"megatron", "torch"}, "metrics": {"megatron"}, "config": {"megatron", "torch"}}
+
+
+def test_imports_point_one_way():
+    package = ROOT / "src/hydratron"
+    for path in package.rglob("*.py"):
+        own = path.relative_to(package).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            modules = [node.module] if isinstance(node, ast.ImportFrom) else []
+            modules += [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            for top, *rest in (module.split(".") for module in modules):
+                assert top not in FORBIDDEN.get(own, ()), path
+                assert top != "hydratron" or LAYERS.index(rest[0]) >= LAYERS.index(own), (path, rest)
+
+
+@pytest.mark.slow
+def test_the_wheel_trains_from_any_folder(small, tmp_path):
+    def module(*arguments):
+        subprocess.run([sys.executable, "-m", *map(str, arguments)], check=True, capture_output=True)
+
+    module("build", "--outdir", tmp_path / "dist", ROOT)  # the wheel is built from the source archive
+    module("zipfile", "--extract", *tmp_path.glob("dist/*.whl"), tmp_path / "site")
+    assert (tmp_path / "site/hydratron/conf/experiment/tiny.yaml").is_file()
+    arguments = "train", "+experiment=tiny", *QUIET, *small, "run_dir=run"
+    installed = {"script": "hydratron", "launcher": ["-m"], "env": {"PYTHONPATH": str(tmp_path / "site")}}
+    status, output = command(*arguments, **installed, cwd=tmp_path)
+    assert status == 0, output
+    assert len(read_metrics(tmp_path / "run")) == 6
+    assert str(tmp_path / "site") in (tmp_path / "run/.hydra/hydra.yaml").read_text()
