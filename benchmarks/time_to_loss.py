@@ -2,9 +2,9 @@
 
     python -m benchmarks.time_to_loss [--text FILE] [--plot docs/time_to_loss.png]
 
-Every side gets the same architecture, tokenizer, text, batch and schedule, and as many learning rates to try. The
-target is the Trainer's mean final loss over three seeds. A schedule must end to pay off, so Hydratron is
-timed on whole runs: the shortest in a ladder of lengths whose mean final loss is at or below the target.
+Every side gets the same architecture, tokenizer, text, batch and kind of schedule, and three learning rates
+to try. The target is the Trainer's mean final loss over three seeds. A schedule must end to pay off, so
+Hydratron is timed on whole runs: the shortest found whose mean final loss is at or below the target.
 Times are those of whole commands, start-up and the final evaluation included.
 """
 

@@ -156,6 +156,7 @@ _LLAMA = {
     "head_dim": 6,
     "max_position_embeddings": 64,
     "rms_norm_eps": 1e-3,
+    "pad_token_id": 131,  # occurs in the corpus
     "rope_parameters": {"rope_type": "default", "rope_theta": 50.0},
 }
 _LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 16}

@@ -51,6 +51,8 @@ def test_help_needs_no_torch(arguments, tmp_path):
     ("overrides", "message"),
     [
         ("optim.lr=nan", "finite"),
+        ("optim=adamw optim.momentum=0.5", "is Muon's"),
+        ("optim.schedule=cosine optim.decay=0.5", "belongs to optim.schedule=wsd"),
         ("optim.warmup=2.5", "whole number of steps"),
         ("distributed.zero=1", "valid boolean"),
         ("trainer.precision=fp16", "'auto', 'fp32' or 'bf16'"),

@@ -101,11 +101,11 @@ def test_section_lines_are_an_option(sections, caplog):
     assert caplog.messages == ["---- start data", "---- end data"] * sections
 
 
-def test_rewinding_drops_later_steps_and_a_cut_off_line(tmp_path):
+def test_rewinding_drops_later_steps_and_broken_lines(tmp_path):
     path = tmp_path / "metrics.jsonl"
     for step in 1, 2, 3:
         jsonl.append(path, {"step": step, "loss": float("nan")})
-    path.write_text(path.read_text() + '{"step": 4, "lo')
+    path.write_text(path.read_text() + '\0\0 4}\n{"step": 5, "lo')
     assert jsonl.rewind(path, 2)["step"] == 3
     assert [json.loads(line) for line in path.open()] == [
         {"step": 1, "loss": None},

@@ -42,7 +42,7 @@ def test_a_missing_extra_is_named(command, tmp_path, choice, extra):
     (tmp_path / "hydra_plugins").mkdir()
     (tmp_path / "hydra_plugins" / "__init__.py").touch()  # hides the installed plugins
     status, output = command("-m", choice)
-    assert status == 1 and f"hydratron[{extra}]" in output, output
+    assert status == 1 and f"'.[{extra}]'" in output, output
 
 
 def test_the_config_can_be_shown(command):

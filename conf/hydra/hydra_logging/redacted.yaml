@@ -1,7 +1,14 @@
-# Hydra's default, less any credentials in URLs.
+# Hydra's default, less any credentials in URLs, and less the chatter of other libraries.
 defaults:
   - default
 
 formatters:
   simple:
     class: hydratron.training.reporting.RedactingFormatter
+root:
+  level: WARNING
+loggers:
+  hydra:
+    level: INFO
+  hydra_plugins:
+    level: INFO

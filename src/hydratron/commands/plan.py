@@ -22,7 +22,7 @@ def run() -> None:
         flags, rest = _parse(sys.argv[1:])
         # Hydra makes a folder for any job, and wants its overrides side by side.
         at = next((n for n, word in enumerate(rest) if "=" in word and not word.startswith("-")), len(rest))
-        ours = [f"hydra.run.dir='{scratch}'", "hydra.mode=RUN", "hydra/hydra_logging=none"]
+        ours = [f"hydra.run.dir='{scratch}'", "hydra.mode=RUN"]
         sys.argv[1:] = [*rest[:at], *ours, *rest[at:]]
         run_hydra(lambda composed: plan(composed, flags))
 

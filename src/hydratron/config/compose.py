@@ -35,16 +35,22 @@ def validate(composed: DictConfig, overrides: Sequence[str] | None = None) -> Co
     overrides = HydraConfig.get().overrides.task if overrides is None else overrides
     try:
         values = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-        return _with_one_length(Config.model_validate(values).absolute(), overrides)
+        cfg = Config.model_validate(values).absolute()
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
     except ValidationError as error:
         raise UserError(explain(error)) from None
-
-
-def _with_one_length(cfg: Config, overrides: Sequence[str]) -> Config:
-    """`trainer.epochs` replaces `trainer.steps`, unless only the latter is on the command line."""
+    # A preset may hold settings for choices that were not made, but what the user types must take effect.
     typed = {override.lstrip("+").split("=")[0] for override in overrides}
+    if "optim.momentum" in typed and cfg.optim.kind != "muon":
+        raise UserError("optim.momentum is Muon's; set optim.beta1, or choose optim=muon")
+    if "optim.decay" in typed and cfg.optim.schedule != "wsd":
+        raise UserError("optim.decay belongs to optim.schedule=wsd; did you mean optim.weight_decay?")
+    return _with_one_length(cfg, typed)
+
+
+def _with_one_length(cfg: Config, typed: set[str]) -> Config:
+    """`trainer.epochs` replaces `trainer.steps`, unless only the latter is on the command line."""
     if cfg.trainer.epochs is None or "trainer.steps" not in typed:
         return cfg
     if "trainer.epochs" in typed:

@@ -52,6 +52,7 @@ def import_megatron() -> None:
     warnings.filterwarnings("ignore", module=r"megatron\.")
     # From 0.21, about its global process groups. They remain in all releases that pyproject.toml admits.
     warnings.filterwarnings("ignore", message=r".* falls back to the global process groups")
+    warnings.filterwarnings("ignore", message=r"`torch\.distributed\.\w+_tensor` is deprecated")  # its calls
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for module in _MEGATRON_MODULES:

@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,15 @@ Row = dict[str, Any]
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    for line in _whole_lines(path):
-        yield json.loads(line)
+    return (row for row, _ in _rows_and_ends(path))
 
 
 def rewind(path: Path, last_step: int | None) -> Row | None:
     """Drop the rows that a resumed run will log again, and return the last row that the file held."""
     keep, row = 0, None
-    for line in _whole_lines(path):
-        row = json.loads(line)
+    for row, end in _rows_and_ends(path):
         if last_step is not None and row["step"] <= last_step:
-            keep += len(line)
+            keep = end
     if path.exists():
         os.truncate(path, keep)
     return row
@@ -34,7 +33,12 @@ def append(path: Path, row: Mapping[str, Any]) -> None:
         file.write(json.dumps(finite) + "\n")
 
 
-def _whole_lines(path: Path) -> Iterator[bytes]:
-    if path.exists():
-        with path.open("rb") as file:
-            yield from (line for line in file if line.endswith(b"\n"))  # a kill can cut the last one short
+def _rows_and_ends(path: Path) -> Iterator[tuple[Row, int]]:
+    """A kill can cut the last line short, and a power cut can garble those after the last checkpoint."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for line in file:
+            with suppress(ValueError):
+                if line.endswith(b"\n"):
+                    yield json.loads(line), file.tell()

@@ -22,6 +22,7 @@ class Architecture:
     norm_eps: float
     tied: bool
     init_std: float
+    frozen_id: int | None = None  # transformers gives the padding token's input embedding no gradient
     qkv_bias: bool = False
     proj_bias: bool = False
     mlp_bias: bool = False

@@ -35,7 +35,7 @@ class Description:
     def identity(self) -> dict[str, Any]:
         """All that decides what the weights mean."""
         fields = {"model_type": self.config.model_type, **asdict(self.arch)}
-        del fields["init_std"]
+        del fields["init_std"], fields["frozen_id"]
         return json.loads(json.dumps(fields))
 
 

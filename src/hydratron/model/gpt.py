@@ -47,12 +47,10 @@ class Gpt(GPTModel):
     """Returns the summed loss on the last pipeline stage, and hidden states before it."""
 
     rotation: tuple[Tensor, ...] = ()
+    frozen_id: int | None = None
 
     def forward(self, batch: MicroBatch) -> Tensor:
-        hidden = None
-        if self.pre_process:
-            positions = batch.positions[context_slice(len(batch.positions))].T.expand_as(batch.tokens)
-            hidden = self.embedding(input_ids=batch.tokens, position_ids=positions)
+        hidden = self._embed(batch) if self.pre_process else None
         if self.rotation:
             cos, sin = (table[batch.positions].unsqueeze(2) for table in self.rotation)
             batch.rotation = cos, sin
@@ -63,6 +61,15 @@ class Gpt(GPTModel):
         return self.output_layer(
             hidden, self.shared_embedding_or_output_weight() if own is None else own, batch
         )
+
+    def _embed(self, batch: MicroBatch) -> Tensor:
+        positions = batch.positions[context_slice(len(batch.positions))].T.expand_as(batch.tokens)
+        hidden = self.embedding(input_ids=batch.tokens, position_ids=positions)
+        if self.frozen_id is None:
+            return hidden
+        first = mpu.get_tensor_model_parallel_rank() * len(hidden) if self.config.sequence_parallel else 0
+        frozen = batch.tokens.T[first : first + len(hidden), :, None] == self.frozen_id
+        return torch.where(frozen, hidden.detach(), hidden)
 
 
 def build_chunks(
@@ -98,7 +105,7 @@ def build_chunks(
             )
         if chunk.post_process:
             chunk.output_layer = OutputLoss(config, blueprint, chunk.output_layer.weight)
-        chunk.rotation = rotation
+        chunk.rotation, chunk.frozen_id = rotation, arch.frozen_id
         chunks.append(chunk.to(device, dtype))
     return chunks
 

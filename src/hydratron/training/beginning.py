@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 def already_done(cfg: Config, progress: Progress, run_dir: Path) -> Outcome | None:
-    if progress.step >= cfg.trainer.steps:
+    if finished := progress.step >= cfg.trainer.steps:
         length = "trainer.epochs" if cfg.trainer.epochs else "trainer.steps"
         log.info("%s is already finished, at step %d. Raise %s to go on.", run_dir, progress.step, length)
     elif progress.step >= (cfg.trainer.stop_at or cfg.trainer.steps):
@@ -32,7 +32,7 @@ def already_done(cfg: Config, progress: Progress, run_dir: Path) -> Outcome | No
         )
     else:
         return None
-    return Outcome(progress.step, progress.val_loss)
+    return Outcome(progress.step, progress.val_loss, finished)
 
 
 def set_first_weights(cfg: Config, parts: Ingredients, learner: Learner, ranks: Ranks) -> None:

@@ -68,6 +68,6 @@ def gather_ingredients(cfg: Config, source: Path | None) -> Ingredients:
         fix = "use the model's own tokenizer" if cfg.model.pretrained else f"set model.vocab_size={ids}"
         raise UserError(f"the tokenizer has {ids} ids, but the model only {model.arch.vocab}; {fix}")
     if source is None:  # a preset's config should name the tokens that it is trained with
-        for token in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        for token in ("bos_token_id", "eos_token_id"):
             setattr(model.config, token, cfg.model.config.get(token, getattr(tokenizer, token, None)))
     return Ingredients(model, source, tokenizer)

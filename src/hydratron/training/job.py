@@ -22,6 +22,7 @@ class Job:
 class Outcome:
     step: int
     val_loss: float | None  # the latest
+    finished: bool
     interrupted: bool = False  # by a signal or the time limit
 
 

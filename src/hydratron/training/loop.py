@@ -130,7 +130,7 @@ class Loop:
             cause = reason_name(reason) if reason else "trainer.stop_at"
             advice = "" if self.job.group else f" To continue, repeat the command with run_dir={run_dir}"
             log.info("%s: saved step %d and stopped.%s", cause, step, advice)
-        return Outcome(step, self.progress.val_loss, interrupted=bool(reason) and not finished)
+        return Outcome(step, self.progress.val_loss, finished, interrupted=bool(reason) and not finished)
 
 
 def _due(step: int, every: int | None) -> bool:

@@ -62,5 +62,5 @@ def _hydra_message(message: str) -> str:
     message = message.split("Config search path:")[0].strip()
     for config, extra in EXTRAS.items():
         if re.search(f"Could not (find|load|override) '[^']*{config}", message):
-            return f"{message}\nIt comes with an extra: pip install 'hydratron[{extra}]'"
+            return f"{message}\nIt comes with an extra. In Hydratron's folder: pip install '.[{extra}]'"
     return message

@@ -26,7 +26,7 @@ def export_ranks() -> None:
     try:
         from submitit.helpers import TorchDistributedEnvironment
     except ImportError:
-        raise UserError("ranks started by srun need an extra: pip install 'hydratron[slurm]'") from None
+        raise UserError("srun needs an extra. In Hydratron's folder: pip install '.[slurm]'") from None
     os.environ.setdefault("SUBMITIT_EXECUTOR", "slurm")  # so that it serves a plain srun too
     address = os.environ.get("MASTER_ADDR")
     # Each rank picks its GPU by LOCAL_RANK, and NCCL needs to see the others.

@@ -52,8 +52,8 @@ def _train(sweep: Sweep, job: Job, record: Record, stop: StopRequest) -> tuple[R
     if trained and (limit := job.cfg.trainer.time_limit) and sweep.local:
         sweep.stopping = time.time() - sweep.started > limit
     loss = outcome.val_loss if outcome.val_loss is not None and math.isfinite(outcome.val_loss) else None
-    done = outcome.step >= job.cfg.trainer.steps
-    record = replace(record, status="finished" if done else "stopped", step=outcome.step, val_loss=loss)
+    record = replace(record, status="finished" if outcome.finished else "stopped")
+    record = replace(record, step=outcome.step, val_loss=loss)
     return record, outcome.interrupted
 
 

@@ -56,6 +56,7 @@ def llama_like(config: Any, window: int | None = None) -> Architecture:
         norm_eps=config.rms_norm_eps,
         tied=config.tie_word_embeddings,
         init_std=config.initializer_range,
+        frozen_id=None if config.pad_token_id is None else config.pad_token_id % config.vocab_size,
     )
 
 
