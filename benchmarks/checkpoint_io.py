@@ -29,7 +29,7 @@ from hydratron.model.description import describe
 from hydratron.model.weights import random_weights
 from hydratron.training.learner import Learner
 
-REPEATS = 3
+REPEATS = 5
 
 
 def timed(action, *arguments):
@@ -93,14 +93,23 @@ def measure_loading(folder, slots):
     ours = FileSystemReader.read_data
 
     def read(method):
-        FileSystemReader.read_data = method
+        """Seconds inside `read_data`. Planning, which is the same for both readers, is left out."""
+        seconds = []
+
+        def read_data(*arguments):
+            started, future = time.perf_counter(), method(*arguments)
+            seconds.append(time.perf_counter() - started)
+            return future
+
+        FileSystemReader.read_data = read_data
         load(folder, slots, with_moments=True)
+        return sum(seconds)
 
     actions = {
         "Hydratron's reader": lambda: read(ours),
         "stock reader": lambda: read(ours.__wrapped__),
-        "checksums alone": lambda: find_damage(folder),
-        "checksums, then Hydratron's reader": lambda: find_damage(folder) or read(ours),
+        "checksums alone": lambda: timed(find_damage, folder),
+        "a resume: checksums, planning and reading": lambda: timed(find_damage, folder) + timed(read, ours),
     }
     print_header("loading", "warm seconds", "cold seconds", "extra MB")
     warm, cold = ({name: [] for name in actions} for _ in range(2))
@@ -108,8 +117,8 @@ def measure_loading(folder, slots):
     for _ in range(REPEATS):
         for name, action in actions.items():
             evict(folder)
-            cold[name].append(timed(action))
-            warm[name].append(timed(action))
+            cold[name].append(action())
+            warm[name].append(action())
     for name in actions:
         print_row(name, with_spread(warm[name], 2), with_spread(cold[name], 2), f"{memory[name] / 1e6:.0f}")
 

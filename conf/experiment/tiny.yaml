@@ -5,6 +5,6 @@ defaults:
   - override /data: demo
 
 trainer:
-  steps: 600
+  steps: 500
   global_batch: 16
   eval_every: 100
