@@ -56,7 +56,7 @@ class Gpt(GPTModel):
             batch.rotation = cos, sin
         hidden = self.decoder(hidden_states=hidden, attention_mask=batch)
         if not self.post_process:
-            return hidden
+            return hidden.contiguous()  # to be sent
         own = self.output_layer.weight
         return self.output_layer(
             hidden, self.shared_embedding_or_output_weight() if own is None else own, batch
@@ -69,7 +69,7 @@ class Gpt(GPTModel):
             return hidden
         first = mpu.get_tensor_model_parallel_rank() * len(hidden) if self.config.sequence_parallel else 0
         frozen = batch.tokens.T[first : first + len(hidden), :, None] == self.frozen_id
-        return torch.where(frozen, hidden.detach(), hidden)
+        return torch.where(frozen.contiguous(), hidden.detach(), hidden)
 
 
 def build_chunks(
