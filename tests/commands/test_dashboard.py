@@ -27,8 +27,8 @@ def rank_with_a_known_peak(job, stop, store):
 
     from hydratron.training import recipe
 
-    real = recipe.Workload
-    recipe.Workload = lambda *values, **named: replace(real(*values, **named), peak_tflops=1.0)
+    real = recipe.workload
+    recipe.workload = lambda *values, **named: replace(real(*values, **named), peak_tflops=1.0)
     return run_rank(job, stop, store)
 
 

@@ -17,7 +17,7 @@ def test_stock_model_loads_the_checkpoint_and_gives_the_same_loss_and_gradient(t
     from benchmarks.peers import stock_megatron
 
     frozen = ["optim.lr=0", "trainer.steps=1", f"trainer.global_batch={len(corpus.train)}"]
-    model = [f"model.config.tie_word_embeddings={tied}", "+model.config.initializer_range=0.3"]
+    model = [f"model.config.tie_word_embeddings={tied}", "model.config.initializer_range=0.3"]
     (row,) = train(
         tmp_path, *small, *frozen, *model, *layout("nproc=2 tp=2" if tied else "nproc=2 zero=true")
     )

@@ -1,5 +1,6 @@
 """Matrix products: the fastest library for the device, and weight gradients added in place."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -62,19 +63,19 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, counts: list[int]) -> Tensor:
-        ctx.save_for_backward(*(groups := [_padded(group) for group in x.split(counts)]))
+        ctx.save_for_backward(x)
         ctx.weight, ctx.counts = weight, counts
-        return _each(groups, weight, counts)
+        return _each(x.split(counts), weight, counts)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         weight, grads = ctx.weight, [_padded(group) for group in grad.split(ctx.counts)]
-        for group in zip(weight.main_grad, grads, ctx.saved_tensors, strict=True):
+        for group in zip(weight.main_grad, grads, ctx.saved_tensors[0].split(ctx.counts), strict=True):
             add_weight_grad(*group)
         return _each(grads, weight.mT, ctx.counts), already_added(weight), None
 
 
-def _each(groups: list[Tensor], weights: Tensor, counts: list[int]) -> Tensor:
+def _each(groups: Sequence[Tensor], weights: Tensor, counts: list[int]) -> Tensor:
     return torch.cat([project(x, weight)[:n] for x, weight, n in zip(groups, weights, counts, strict=True)])
 
 
