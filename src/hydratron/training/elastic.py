@@ -31,10 +31,11 @@ def warm_up() -> None:
     """Start the fork server, which imports while this process goes on."""
     set_variables()
     multiprocessing.forkserver.set_forkserver_preload(["hydratron.training.preload"])
-    resource_tracker.ensure_running()  # starting it would undo the mask below
-    # The server must survive a signal to the whole group, and a new rank must hold it until it can save.
+    # These helpers must survive a signal to the whole group, and a new rank must hold it until it can save.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     try:
+        resource_tracker.ensure_running()
+        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # that call lifts a part of the mask
         multiprocessing.forkserver.ensure_running()
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
