@@ -11,6 +11,7 @@ from megatron.core.distributed import (
     DistributedDataParallelConfig,
     finalize_model_grads,
 )
+from megatron.core.models.common.embeddings import rotary_pos_embedding
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
@@ -22,6 +23,8 @@ from hydratron.engine import cpu
 
 
 def build_model(arch, device, dtype=torch.float32):
+    if device.type == "cpu":  # from 0.21 its rotary cache builds a CUDA device
+        rotary_pos_embedding.torch = cpu._StandIn(rotary_pos_embedding.torch, device=lambda *_: device)
     experts = {}
     if arch.experts:
         experts = {"num_moe_experts": arch.experts, "moe_router_topk": arch.top_k, "moe_grouped_gemm": False}

@@ -48,7 +48,8 @@ def set_variables() -> None:
 
 def import_megatron() -> None:
     """Import Megatron-Core without its warnings about optional libraries, none of which are needed."""
-    logging.getLogger("megatron").setLevel(logging.ERROR)
+    for name in "megatron", "torch.utils.cpp_extension":
+        logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"megatron\.")
     # From 0.21, about its global process groups. They remain in all releases that pyproject.toml admits.
     warnings.filterwarnings("ignore", message=r".* falls back to the global process groups")
