@@ -4,6 +4,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+from hydratron.engine.env import import_megatron  # noqa: E402
 from tests import support  # noqa: E402
 
 
@@ -23,6 +24,7 @@ def pytest_configure(config):
     os.environ.setdefault(
         "OMP_NUM_THREADS", "1"
     )  # parallel workers' spinning threads would starve each other
+    import_megatron()  # before a test module does, as older releases load only this way on a new torch
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,9 @@ import os
 import sys
 import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 ENVIRONMENT = {
     # Megatron overlaps communication with computation by relying on kernels starting in launch order.
@@ -54,7 +57,20 @@ def import_megatron() -> None:
     # From 0.21, about its global process groups. They remain in all releases that pyproject.toml admits.
     warnings.filterwarnings("ignore", message=r".* falls back to the global process groups")
     warnings.filterwarnings("ignore", message=r"`torch\.distributed\.\w+_tensor` is deprecated")  # its calls
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _with_jit_script():
         warnings.simplefilter("ignore")
         for module in _MEGATRON_MODULES:
             importlib.import_module(f"megatron.core.{module}")
+
+
+@contextmanager
+def _with_jit_script() -> Iterator[None]:
+    """Releases before 0.21 name `torch.jit.script` as they load and never call it. torch 2.16 lacks it."""
+    jit: Any = importlib.import_module("torch.jit")
+    if lacking := not hasattr(jit, "script"):
+        jit.script = lambda function: function
+    try:
+        yield
+    finally:
+        if lacking:
+            del jit.script
