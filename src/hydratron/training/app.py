@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -25,7 +26,9 @@ from hydratron.training.sweep_names import as_typed
 
 def main() -> None:
     run_hydra(train)
-    gc.freeze()  # or Python spends over a second collecting torch's objects as it exits
+    # Spares over a second of collecting torch's objects at exit. Triton would report its own as leaked.
+    if "triton" not in sys.modules:
+        gc.freeze()
 
 
 def run_hydra(task: Callable[[DictConfig], Any]) -> None:
