@@ -21,9 +21,7 @@ def isolated_environment(tmp_path_factory):
 def pytest_configure(config):
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    os.environ.setdefault(
-        "OMP_NUM_THREADS", "1"
-    )  # parallel workers' spinning threads would starve each other
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # workers' spinning threads would starve each other
     import_megatron()  # before a test module does, as older releases load only this way on a new torch
 
 

@@ -14,6 +14,7 @@ import torch
 
 from hydratron.config.layout import possible_layouts
 from hydratron.config.schema import ModelConfig
+from hydratron.engine import releases
 from hydratron.model.description import describe
 from tests.support import FAMILIES, SEQ_LEN, VOCAB, assert_same_numbers, exported, gradient_descent, train
 
@@ -65,11 +66,10 @@ def corpora(corpus, tmp_path_factory):
 
 
 def draw_layout(rng, shape):
-    layout = rng.choice(list(possible_layouts(rng.choice([1, 2, 2, 2, 3, 4, 4]), shape, BATCH, SEQ_LEN)))
-    flags = [
-        f"{key}={rng.random() < 0.5}"
-        for key in ("distributed.zero", "distributed.overlap", "trainer.recompute")
-    ]
+    layouts = possible_layouts(rng.choice([1, 2, 2, 2, 3, 4, 4]), shape, BATCH, SEQ_LEN)
+    layout = rng.choice([each for each in layouts if each.pp == 1 or releases.has_pipeline_layouts()])
+    flags = [f"distributed.zero={rng.random() < 0.5 and releases.has_plain_zero()}"]
+    flags += [f"{key}={rng.random() < 0.5}" for key in ("distributed.overlap", "trainer.recompute")]
     if layout.tp > 1 and not shape.experts:
         flags.append(f"distributed.sequence_parallel={rng.random() < 0.5}")
     micro_batch = rng.choice(layout.micro_batches(BATCH))

@@ -44,9 +44,8 @@ def test_a_step_never_waits_for_the_gpu(settings, small, tmp_path, monkeypatch):
 
     def strict_step(*arguments):
         steps.append(1)
-        torch.cuda.set_sync_debug_mode(
-            "error" if len(steps) > 2 else "default"
-        )  # the first ones set things up
+        # The first steps set things up.
+        torch.cuda.set_sync_debug_mode("error" if len(steps) > 2 else "default")
         try:
             return real_step(*arguments)
         finally:

@@ -71,19 +71,8 @@ def test_an_experiment_describes_a_model_that_fits_its_layout(name):
     assert cfg.optim.kind == ("adamw" if cfg.model.pretrained else "muon")
 
 
-LAYERS = [
-    "__main__",
-    "cli",
-    "commands",
-    "training",
-    "checkpoint",
-    "optim",
-    "model",
-    "data",
-    "metrics",
-    "engine",
-]
-LAYERS += ["config", "errors", "__init__"]
+PACKAGES = ["commands", "training", "checkpoint", "optim", "model", "data", "metrics", "engine", "config"]
+LAYERS = ["__main__", "cli", *PACKAGES, "system", "errors", "__init__"]
 FORBIDDEN = {"data": {"megatron", "torch"}, "metrics": {"megatron"}, "config": {"megatron", "torch"}}
 
 

@@ -194,6 +194,24 @@ def test_a_deleted_checkpoints_folder_does_not_cost_the_metrics(small, tmp_path)
     assert read_metrics(tmp_path) == rows
 
 
+@pytest.mark.parametrize(
+    "name", ["metrics.jsonl", "train.log", "run.json", ".hydra/config.yaml", "checkpoints/step_1.partial/a"]
+)
+def test_another_trainers_folder_is_left_alone(name, small, tmp_path):
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text('{"step": 1}\n')
+    with pytest.raises(UserError, match="name another run_dir"):
+        train(tmp_path, *small)
+    assert snapshot(tmp_path) == {tmp_path / name: b'{"step": 1}\n'}
+
+
+def test_a_run_goes_on_without_its_record(small, uninterrupted, tmp_path):
+    train(tmp_path, *small, "trainer.stop_at=2")
+    (tmp_path / "run.json").unlink()
+    assert_same_numbers(train(tmp_path, *small), uninterrupted()[0], tolerance=0)
+
+
 def test_a_newer_format_is_refused(small, tmp_path):
     train(tmp_path, *small, "trainer.stop_at=2")
     (tmp_path / "run.json").write_text(json.dumps({"format": 99}))

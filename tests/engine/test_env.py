@@ -1,3 +1,5 @@
+import os
+import sys
 import textwrap
 
 import pytest
@@ -8,7 +10,7 @@ from torch.distributed.checkpoint import FileSystemReader
 
 from hydratron.engine import cpu
 from hydratron.engine.env import init_env
-from tests.support import command
+from tests.support import QUIET, command
 
 
 def test_a_fresh_process_is_patched_once(tmp_path):
@@ -59,6 +61,14 @@ def test_no_cpu_support_is_installed_beside_cuda(monkeypatch):
     assert schedules.torch is torch
     with cpu.constructing():
         assert torch.zeros(1).type() == "torch.FloatTensor"
+
+
+def test_transformer_engine_and_apex_are_not_picked_up(small, tmp_path):
+    for name in "transformer_engine", "apex", "amp_C":
+        (tmp_path / f"{name}.py").write_text("raise OSError('libcuda.so.1: cannot open shared object file')")
+    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path]), "NVTE_FUSED_ATTN": "0"}
+    status, output = command(*QUIET, *small, "distributed.zero=true", f"run_dir={tmp_path / 'run'}", env=env)
+    assert status == 0, output
 
 
 # When one of these fails, the installed release no longer needs the patch that the test names.

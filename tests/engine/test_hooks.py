@@ -16,7 +16,7 @@ from hydratron.errors import UserError
 from hydratron.metrics.timers import Timers
 from hydratron.model.description import describe
 from hydratron.training.learner import Learner
-from tests.support import SMALL_MODEL, layout, train
+from tests.support import SMALL_MODEL, assert_same_numbers, layout, train
 
 
 @pytest.fixture
@@ -75,10 +75,15 @@ def test_fallbacks_are_logged_once(build, caplog, monkeypatch):
         assert (f"{name}={default} (default)" in message) != any(releases.has_field(c, name) for c in configs)
 
 
-def test_uneven_stages_work_or_are_refused_by_name(small, tmp_path):
-    uneven = [*small, "model.config.num_hidden_layers=3", *layout("nproc=2 pp=2")]
-    if releases.has_field(TransformerConfig, "pipeline_model_parallel_layout"):
-        assert len(train(tmp_path, *uneven)) == 6
-    else:
-        with pytest.raises(UserError, match=r"megatron-core 0\.12\.\d+ cannot split 3 layers"):
-            train(tmp_path, *uneven)
+@pytest.mark.parametrize(
+    ("setting", "named"), [("pp=2", "distributed.pp=2"), ("zero=true", "distributed.zero")]
+)
+def test_a_setting_works_or_is_refused_by_name(setting, named, small, tmp_path):
+    run = [*small, "model.config.num_hidden_layers=3"]
+    split = [*run, *layout(f"nproc=2 {setting}")]
+    if "0.12" not in releases.megatron_release():
+        assert_same_numbers(train(tmp_path / "split", *split), train(tmp_path / "whole", *run))
+        return
+    with pytest.raises(UserError, match=rf"megatron-core 0\.12\.\d+ lacks .* {named} needs"):
+        train(tmp_path / "split", *split)
+    assert not (tmp_path / "split").exists()

@@ -44,16 +44,13 @@ def export(source: Path, out: Path, dtype_name: str | None = None) -> Path:
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
         draft = Path(shutil.copytree(folder / MODEL_FILES, Path(scratch, "model")))
-        config = json.loads((draft / "config.json").read_bytes()) | {
-            "dtype": dtype_name,
-            "torch_dtype": dtype_name,
-        }
+        config = json.loads((draft / "config.json").read_bytes())
+        config["dtype"] = config["torch_dtype"] = dtype_name
         (draft / "config.json").write_text(json.dumps(config, indent=2))
         _write_weights(StoredTensors(folder), model, getattr(torch, dtype_name), draft)
         out.mkdir(exist_ok=True)
-        for path in sorted(
-            draft.iterdir(), key=lambda path: path.name == "config.json"
-        ):  # no model without it
+        # config.json goes last, so that half a folder never passes for a model.
+        for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):
             path.rename(out / path.name)
     return folder
 

@@ -6,7 +6,6 @@ was complete at some time. Checksums tell whether it still is.
 
 import itertools
 import json
-import os
 import re
 import shutil
 from collections.abc import Iterable, Mapping
@@ -17,6 +16,7 @@ from typing import Any
 import xxhash
 
 from hydratron.errors import UserError
+from hydratron.system import write_durably
 
 FORMAT_VERSION = 1
 STATE = "hydratron.json"
@@ -88,24 +88,6 @@ def find_damage(folder: Path, part: int = 0, parts: int = 1) -> str | None:
 
     with ThreadPoolExecutor(8) as pool:
         return next(filter(None, pool.map(lambda entry: check(*entry), expected[part::parts])), None)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def write_durably(path: Path, content: bytes) -> None:
-    """Readers see the old file or the new one, whatever happens meanwhile."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(path.name + ".draft")
-    draft.write_bytes(content)
-    sync(draft)
-    draft.replace(path)
-    sync(path.parent)
 
 
 def publish(folder: Path, sums: Mapping[str, str]) -> None:

@@ -28,6 +28,7 @@ from hydratron.errors import UserError
 from hydratron.model.architecture import Architecture
 from hydratron.model.tensors import tensor_specs
 from hydratron.optim.slots import Slot
+from hydratron.system import write_durably
 
 log = logging.getLogger(__name__)
 
@@ -56,9 +57,8 @@ class Saver:
         def allocate() -> None:
             for chunk in self._chunks(with_optimizer=True):
                 data = torch.empty_like(chunk.data, device="cpu", pin_memory=pinned)
-                data.view(-1).view(torch.uint8).numpy().fill(
-                    0
-                )  # torch would take the training threads' cores
+                # Through NumPy, as torch would take the training threads' cores.
+                data.view(-1).view(torch.uint8).numpy().fill(0)
                 self._copies.append(chunk._replace(data=data))
 
         self._then(allocate)
@@ -161,7 +161,7 @@ class Saver:
             **{f"{folders.MODEL_FILES}/{name}": content for name, content in self._model_files.items()},
         }
         for name, content in files.items():
-            folders.write_durably(partial / name, content)
+            write_durably(partial / name, content)
             yield partial / name
 
     @contextmanager

@@ -1,7 +1,6 @@
 """hydratron plan: a job's size and memory, and the layouts that fit on given GPUs. Nothing is allocated."""
 
 import argparse
-import math
 import sys
 import tempfile
 
@@ -57,7 +56,7 @@ def plan(composed: DictConfig, flags: argparse.Namespace) -> None:
     cfg, asked = job.cfg, job.cfg.distributed
     bf16 = cfg.trainer.precision == "bf16" or (cfg.trainer.precision == "auto" and gpu is not None)
     footprint = Footprint(job.seq_len, bf16, asked.zero, cfg.optim.kind == "muon", cfg.trainer.recompute)
-    world = flags.gpus or asked.nproc or math.lcm(asked.tp * asked.pp * asked.cp, asked.ep * asked.pp)
+    world = flags.gpus or asked.nproc or asked.fewest_ranks
 
     _print_size(job)
     if not gpu:
@@ -96,7 +95,7 @@ def _print_memory(job: Inputs, layout: Layout, footprint: Footprint, gpu: Gpu | 
     stages = stage_memory(arch, layout, footprint, trainer.global_batch, size, "cuda" if gpu else "cpu")
     settings = ["bf16" if footprint.bf16 else "fp32", job.cfg.optim.kind, f"micro-batch {size}"]
     settings += [name for name in ("zero", "recompute") if getattr(footprint, name)]
-    print(f"\nMemory per rank in bytes, as configured: {', '.join([_axes(layout), *settings])}")
+    print(f"\nMemory per rank in bytes, as configured: {', '.join([str(layout), *settings])}")
     print("stage" + "".join(f"{name:>18}" for name in (*Memory._fields, "total")))
     for number, stage in enumerate(stages):
         print(f"{number:>5}" + "".join(f"{part:>18,}" for part in (*stage, sum(stage))))
@@ -120,14 +119,9 @@ def _print_options(job: Inputs, footprint: Footprint, cluster: Cluster, name: st
     for number, option in enumerate(options[:top], 1):
         hours = f", {job.steps * option.seconds / 3600:,.1f} hours in all" if job.steps else ""
         cost = f"{option.peak_bytes / 1e9:.1f} GB, about {option.seconds:.3g} s a step{hours}"
-        print(f"{number}. {_axes(option.layout)}: {cost}\n   {_overrides(option, cluster)}")
+        print(f"{number}. {option.layout}: {cost}\n   {_overrides(option, cluster)}")
     if cluster.count > cluster.per_node:
         print(f"On several nodes, torchrun or Slurm starts the {cluster.count} ranks.")
-
-
-def _axes(layout: Layout) -> str:
-    sizes = {axis: getattr(layout, axis) for axis in ("dp", "tp", "pp", "vpp", "cp", "ep")}
-    return ", ".join(f"{axis} {size}" for axis, size in sizes.items() if size > 1) or "one rank"
 
 
 def _overrides(option: Option, cluster: Cluster) -> str:

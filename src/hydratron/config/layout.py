@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveInt
 
-from hydratron.config.schema import Config
+from hydratron.config.schema import Config, ranks_needed
 from hydratron.errors import UserError
 
 
@@ -48,9 +48,15 @@ class Layout:
         rows = global_batch // self.dp
         return [size for size in divisors(rows) if self.vpp == 1 or rows // size % self.pp == 0]
 
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {axis: getattr(self, axis) for axis in ("dp", "tp", "pp", "vpp", "cp", "ep")}
+
     def overrides(self) -> str:
-        sizes = {"tp": self.tp, "pp": self.pp, "vpp": self.vpp, "cp": self.cp, "ep": self.ep}
-        return " ".join(f"distributed.{name}={size}" for name, size in sizes.items())
+        return " ".join(f"distributed.{axis}={size}" for axis, size in self.sizes.items() if axis != "dp")
+
+    def __str__(self) -> str:
+        return ", ".join(f"{axis} {size}" for axis, size in self.sizes.items() if size > 1) or "one rank"
 
 
 def divisors(number: int) -> list[int]:
@@ -81,7 +87,7 @@ def problems(
         yield "a mixture of experts with distributed.tp needs distributed.sequence_parallel"
     if seq_len and seq_len % (cuts := cp * (tp if layout.sequence_parallel else 1)):
         yield f"data.seq_len={seq_len} must be a multiple of {cuts} for context or sequence parallelism"
-    if layout.world % (needed := math.lcm(tp * pp * cp, ep * pp)):
+    if layout.world % (needed := ranks_needed(tp, pp, cp, ep)):
         yield f"this layout needs distributed.nproc={needed} or a multiple of it, not {layout.world}"
     elif global_batch % layout.dp:
         yield f"trainer.global_batch={global_batch} does not divide among {layout.dp} data-parallel ranks"
@@ -111,8 +117,7 @@ def choose_layout(cfg: Config, shape: Shape, world: int, seq_len: int | None) ->
         return layout
 
     def distance(other: Layout) -> float:
-        axes = ("tp", "pp", "vpp", "cp", "ep", "dp")
-        return sum(abs(math.log(getattr(other, axis) / max(getattr(layout, axis), 1))) for axis in axes)
+        return sum(abs(math.log(size / max(layout.sizes[axis], 1))) for axis, size in other.sizes.items())
 
     nearest = sorted(possible_layouts(world, shape, batch, seq_len), key=distance)[:3]
     if nearest and distance(nearest[0]):

@@ -13,6 +13,11 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
+def ranks_needed(tp: int, pp: int, cp: int, ep: int) -> int:
+    """Experts are spread over the ranks of a pipeline stage, however those are otherwise used."""
+    return pp * math.lcm(tp * cp, ep)
+
+
 class ModelConfig(Section):
     kind: Literal["preset", "hf"] = "preset"
     path: str | None = None
@@ -87,6 +92,10 @@ class DistributedConfig(Section):
     overlap: bool = False
     max_restarts: NonNegativeInt = 0
     timeout: PositiveFloat = 1800
+
+    @property
+    def fewest_ranks(self) -> int:
+        return ranks_needed(self.tp, self.pp, self.cp, self.ep)
 
 
 class TimersConfig(Section):

@@ -20,6 +20,7 @@ from hydratron.data.formats import Job, formats
 from hydratron.data.shard import Shard
 from hydratron.data.storage import key_of, writing_in
 from hydratron.data.worker import Worker
+from hydratron.system import DRAFT
 
 _MAX_WORKERS = 16  # by default; the tokenizer has threads of its own
 _IDLE_SECONDS = 5.0  # after which a thread ends and its worker's memory is given back
@@ -129,6 +130,8 @@ class Cache:
             if worker is None or not worker.alive:
                 worker = self._threads[threading.current_thread()] = Worker()
         error = worker.convert(job)
-        for draft in job.folder.glob("*.tmp"):  # left by a worker that was killed, now or in an earlier run
+        for draft in job.folder.glob(
+            f"*{DRAFT}"
+        ):  # left by a worker that was killed, now or in an earlier run
             draft.unlink(missing_ok=True)
         return error

@@ -2,7 +2,6 @@
 
 import json
 import os
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import IO, Any
 import xxhash
 
 from hydratron.errors import UserError
+from hydratron.system import replacing
 
 
 def cache_root(cache_dir: str | None) -> Path:
@@ -37,14 +37,5 @@ def writing_in(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """Readers see the whole file or none of it, also after a power cut and with several writers."""
-    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}.tmp")
-    with writing_in(path.parent):
-        try:
-            with draft.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+    with writing_in(path.parent), replacing(path) as file:
+        yield file

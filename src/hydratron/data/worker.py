@@ -19,16 +19,15 @@ from hydratron.data.entry import write_entry
 from hydratron.data.formats import Chunk, Job, formats
 from hydratron.data.shard import open_shard
 from hydratron.errors import UserError
-
-# A scheduler sends these to every process of a job. The trainer decides when to stop.
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+from hydratron.system import STOP_SIGNALS
 
 
 class Worker:
     """The parent's end. Make it in a background thread, whose signal mask it changes."""
 
     def __init__(self) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # inherited, so they are blocked from the start
+        # A scheduler sends these to every process of a job, and it is the trainer that decides when to stop.
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # inherited, so blocked from the start
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(os.getpid())],
             stdin=subprocess.PIPE,

@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from hydratron.engine import optional
+
 ENVIRONMENT = {
     # Megatron overlaps communication with computation by relying on kernels starting in launch order.
     "CUDA_DEVICE_MAX_CONNECTIONS": "1",
@@ -50,7 +52,8 @@ def set_variables() -> None:
 
 
 def import_megatron() -> None:
-    """Import Megatron-Core without its warnings about optional libraries, none of which are needed."""
+    """Import Megatron-Core without its optional libraries, and without its warnings about them."""
+    optional.hide_libraries()
     for name in "megatron", "torch.utils.cpp_extension":
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"megatron\.")

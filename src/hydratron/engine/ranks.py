@@ -106,7 +106,8 @@ def _claim_device(local_rank: int) -> torch.device:
         return torch.device("cpu")
     if local_rank >= (count := torch.cuda.device_count()):
         raise UserError(
-            f"there are more ranks on this machine than its {count} GPUs; lower distributed.nproc"
+            f"this machine has more ranks than the {count} GPU(s) that they see. Lower distributed.nproc, "
+            "or let each rank see all of the machine's GPUs: under Slurm, ask for them with --gpus-per-node."
         )
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)

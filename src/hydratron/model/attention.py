@@ -96,10 +96,8 @@ def rotation_tables(config: Any, head_dim: int, length: int) -> tuple[Tensor, Te
     """Cosines and signed sines by position, with the frequencies that transformers gives this config."""
     rope = config.rope_parameters
     if rope["rope_type"] == "default":
-        frequencies, scale = (
-            1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim),
-            1.0,
-        )
+        exponents = torch.arange(0, head_dim, 2).float() / head_dim
+        frequencies, scale = 1.0 / rope["rope_theta"] ** exponents, 1.0
     else:
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 

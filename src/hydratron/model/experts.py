@@ -81,11 +81,8 @@ class _Reorder(torch.autograd.Function):
 class MixtureOfExperts(nn.Module):
     def __init__(self, config: Any, blueprint: Blueprint, layer_number: int) -> None:
         super().__init__()
-        self.arch, self.coefficient, self.layer_number = (
-            blueprint.arch,
-            blueprint.balance_coefficient,
-            layer_number,
-        )
+        self.arch, self.coefficient = blueprint.arch, blueprint.balance_coefficient
+        self.layer_number = layer_number
         self.ep = config.expert_model_parallel_size
         self.row_cuts = config.tensor_model_parallel_size * config.context_parallel_size
         self.router = _Router(config, self.arch.experts)
@@ -108,9 +105,8 @@ class MixtureOfExperts(nn.Module):
         counts = picks_per_row.long().sum(0)
         routed = _Reorder.apply(copies.flatten(0, 2), order, inverse)
         outs = self.experts(routed, counts) if self.ep == 1 else self._on_other_ranks(routed, counts)
-        return (
-            _Reorder.apply(outs, inverse, order).view(copies.shape) * gates.to(x.dtype).unsqueeze(-1)
-        ).sum(2)
+        outs = _Reorder.apply(outs, inverse, order).view(copies.shape)
+        return (outs * gates.to(x.dtype).unsqueeze(-1)).sum(2)
 
     def _balance(self, probs: Tensor, picks: Tensor, row_weights: Tensor) -> Tensor:
         """This rank's share of the Switch loss, on transformers' scale, summed over supervised tokens."""

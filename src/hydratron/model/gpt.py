@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from hydratron.config.layout import Layout
-from hydratron.engine import cpu, releases
+from hydratron.engine import cpu, optional
 from hydratron.model.architecture import Architecture
 from hydratron.model.attention import Attention, rotation_tables
 from hydratron.model.blocks import Blueprint, Mlp, Norm
@@ -91,7 +91,7 @@ def build_chunks(
         stage = number * layout.pp + mpu.get_pipeline_model_parallel_rank()
         indices = range(sum(depths[:stage]), sum(depths[: stage + 1]))
         layers = [ModuleSpec(Layer, params={"blueprint": blueprint, "index": index}) for index in indices]
-        with cpu.constructing():
+        with cpu.constructing(), optional.hidden_variables():
             chunk = Gpt(
                 config=config,
                 transformer_layer_spec=TransformerBlockSubmodules(layer_specs=layers, layer_norm=Norm),
@@ -101,7 +101,7 @@ def build_chunks(
                 post_process=stage == len(depths) - 1,
                 share_embeddings_and_output_weights=arch.tied,
                 position_embedding_type="none" if arch.rope else "learned_absolute",
-                **releases.virtual_stage_arguments(GPTModel, layout, number),
+                **({"vp_stage": number} if layout.vpp > 1 else {}),
             )
         if chunk.post_process:
             chunk.output_layer = OutputLoss(config, blueprint, chunk.output_layer.weight)
@@ -139,9 +139,17 @@ def megatron_config(arch: Architecture, layout: Layout, dtype: torch.dtype) -> T
         overlap_p2p_comm=interleaved,
         batch_p2p_comm=not interleaved,
         batch_p2p_sync=False,
-        **releases.pipeline_fields(layout, arch.layers),
+        **_uneven_stages(layout.stage_layers(arch.layers)),
     )
-    config.expert_model_parallel_size = (
-        layout.ep
-    )  # the constructor would ask for Megatron's own expert layers
+    # Given this, the constructor would ask for Megatron's own expert layers.
+    config.expert_model_parallel_size = layout.ep
     return config
+
+
+def _uneven_stages(depths: list[int]) -> dict[str, Any]:
+    if len(set(depths)) == 1:
+        return {}
+    contents = [["decoder"] * count for count in depths]
+    contents[0].insert(0, "embedding")
+    contents[-1].append("loss")
+    return {"pipeline_model_parallel_layout": contents}

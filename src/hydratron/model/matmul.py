@@ -81,6 +81,11 @@ def _each(groups: Sequence[Tensor], weights: Tensor, counts: list[int]) -> Tenso
 
 def grouped_linear(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     """The first `counts[0]` rows of `x` through `weight[0]`, the next `counts[1]` through `weight[1]`, ..."""
-    if x.is_cuda and x.dtype == torch.bfloat16 and not any(size % 8 for size in weight.shape[1:]):
-        return F.grouped_mm(x, weight.mT, offs=counts.cumsum(0, dtype=torch.int32))  # counts stay on the GPU
-    return _GroupedLinear.apply(x, weight, counts.tolist())
+    aligned = not any(size % 8 for size in weight.shape[1:])
+    if not (x.is_cuda and x.dtype == torch.bfloat16 and aligned and len(x)):
+        return _GroupedLinear.apply(x, weight, counts.tolist())
+    matrices = weight.mT
+    if torch.is_grad_enabled():
+        # On some GPUs the kernel leaves an empty group's gradient unwritten (pytorch/pytorch#172439).
+        matrices.register_hook(lambda grad: grad.masked_fill((counts == 0)[:, None, None], 0))
+    return F.grouped_mm(x, matrices, offs=counts.cumsum(0, dtype=torch.int32))  # counts stay on the GPU

@@ -16,6 +16,8 @@ WINDOW_QUERIES = 1024
 # What a GPU must keep free: the allocator fragments, and CUDA and NCCL have buffers of their own.
 FREE_SHARE, FREE_BYTES = 0.1, 2e9
 CPU_ACTIVATION_BYTES = 1e9
+# A larger micro-batch is no faster.
+MOST_TOKENS = {"cpu": 2048, "cuda": 65536}
 
 
 @dataclass(frozen=True)
@@ -180,15 +182,16 @@ def choose_micro_batch(
 ) -> int:
     """The largest that fits, up to the size beyond which a device gains nothing."""
     sizes = layout.micro_batches(global_batch)
-    rows = global_batch // layout.dp
+    rows, device = global_batch // layout.dp, "cuda" if gpu_bytes else "cpu"
 
     def good(size: int) -> bool:
         tokens = size * footprint.seq_len // layout.cp
-        if tokens > (65536 if gpu_bytes else 2048 // (arch.top_k or 1)):  # each expert takes a copy
+        copies = 1 if gpu_bytes else arch.top_k or 1  # each expert takes one, and a CPU's cache is small
+        if tokens * copies > MOST_TOKENS[device]:
             return False
         if layout.pp > 1 and rows // size < 4 * layout.pp:  # fewer would leave the pipeline mostly idle
             return False
-        stages = stage_memory(arch, layout, footprint, global_batch, size, "cuda" if gpu_bytes else "cpu")
+        stages = stage_memory(arch, layout, footprint, global_batch, size, device)
         if gpu_bytes:
             return all(stage.fits(gpu_bytes) for stage in stages)
         return all(stage.activations <= CPU_ACTIVATION_BYTES for stage in stages)

@@ -9,14 +9,13 @@ from dataclasses import dataclass, replace
 from hydratron.config.layout import Layout, Shape, possible_layouts
 from hydratron.metrics.devices import Gpu
 from hydratron.model.architecture import Architecture
-from hydratron.model.memory import Footprint, stage_memory, state_bytes
+from hydratron.model.memory import MOST_TOKENS, Footprint, stage_memory, state_bytes
 
 PEAK_SHARE = 0.5  # of the published FLOP/s, in a large micro-batch
 HALF_SPEED_ELEMENTS = 1 << 20  # a micro-batch with this many tokens x hidden size / tp runs at half of that
 LINK_SHARE = 0.7  # of the published bandwidth
 NETWORK_GB_PER_S = 25  # for each GPU, between nodes
 EXPOSED_SYNC = 0.25  # the share of the gradient exchange that distributed.overlap does not hide
-MAX_MICRO_TOKENS = 65536
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ def _fitting(
                 break
             seconds = step_seconds(arch, layout, footprint, global_batch, size, cluster)
             yield Option(layout, footprint, size, max(map(sum, stages)), seconds)
-            if size * footprint.seq_len // layout.cp >= MAX_MICRO_TOKENS:
+            if size * footprint.seq_len // layout.cp >= MOST_TOKENS["cuda"]:
                 break
 
 

@@ -88,10 +88,8 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     """Push each matrix's singular values towards 1 with a few Newton-Schulz steps."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalise(matrices.mT).mT
-    norms = torch.linalg.vector_norm(matrices, dim=2, keepdim=True, dtype=torch.float32).norm(
-        dim=1, keepdim=True
-    )
-    x = (matrices / (norms + 1e-12)).to(matrices.dtype).contiguous()
+    row_norms = torch.linalg.vector_norm(matrices, dim=2, keepdim=True, dtype=torch.float32)
+    x = (matrices / (row_norms.norm(dim=1, keepdim=True) + 1e-12)).to(matrices.dtype).contiguous()
     for a, b, c in NEWTON_SCHULZ:
         gram = _products(x, x)
         polynomial = _products(gram, gram).mul_(c).add_(gram, alpha=b)

@@ -21,8 +21,9 @@ from typing import Any, TypeVar
 
 from hydratron.engine.env import set_variables
 from hydratron.errors import UserError
+from hydratron.system import STOP_SIGNALS
 from hydratron.training.job import RankFailed
-from hydratron.training.stopping import SIGNALS, STUCK, StopRequest, catching_signals, exit_now
+from hydratron.training.stopping import STUCK, StopRequest, catching_signals, exit_now
 
 T = TypeVar("T")
 
@@ -32,10 +33,10 @@ def warm_up() -> None:
     set_variables()
     multiprocessing.forkserver.set_forkserver_preload(["hydratron.training.preload"])
     # These helpers must survive a signal to the whole group, and a new rank must hold it until it can save.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         resource_tracker.ensure_running()
-        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # that call lifts a part of the mask
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # that call lifts a part of the mask
         multiprocessing.forkserver.ensure_running()
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)

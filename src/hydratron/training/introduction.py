@@ -22,27 +22,15 @@ def introduce(
     job: Job, parts: Ingredients, layout: Layout, learner: Learner, seq_len: int, ranks: Ranks
 ) -> None:
     arch, cfg = parts.model.arch, job.cfg
-    axes = {
-        "dp": layout.dp,
-        "tp": layout.tp,
-        "pp": layout.pp,
-        "vpp": layout.vpp,
-        "cp": layout.cp,
-        "ep": layout.ep,
-    }
-    split = ", ".join(f"{axis} {size}" for axis, size in axes.items() if size > 1) or "one rank"
     log.info("run_dir: %s", job.run_dir)
     log.info(
         f"{parts.model.config.model_type} with {parameter_count(arch):,} parameters, "
-        f"vocabulary {arch.vocab:,}; {cfg.optim.kind}, {learner.precision} on {ranks.device.type}, {split}\n"
+        f"vocabulary {arch.vocab:,}; {cfg.optim.kind}, {learner.precision} on {ranks.device.type}, {layout}\n"
         f"{cfg.trainer.steps:,} steps of {cfg.trainer.global_batch} rows of {seq_len} tokens, "
         f"{learner.micro_batch} rows at a time"
     )
     if unused := dropout_fields(parts.model.config):
-        log.info(
-            "training without dropout, which would depend on the layout (%s)",
-            ", ".join(unused),
-        )
+        log.info("training without dropout, which would depend on the layout (%s)", ", ".join(unused))
 
 
 def workload(cfg: Config, parts: Ingredients, seq_len: int, precision: str, device: torch.device) -> Workload:

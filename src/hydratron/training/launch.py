@@ -1,6 +1,5 @@
 """Check a job, then run it here, in ranks started here, or as one of the ranks that torchrun started."""
 
-import math
 import os
 from contextlib import nullcontext
 from functools import partial
@@ -21,8 +20,7 @@ def launch(job: Job, stop: StopRequest | None = None) -> Outcome:
     outside = _outside_world(cfg)
     # Whatever can be refused without torch is refused first, as importing it takes seconds.
     if shape := preset_shape(cfg.model):
-        smallest = math.lcm(asked.tp * asked.pp * asked.cp, asked.ep * asked.pp)
-        choose_layout(cfg, shape, outside or asked.nproc or smallest, cfg.data.seq_len)
+        choose_layout(cfg, shape, outside or asked.nproc or asked.fewest_ranks, cfg.data.seq_len)
 
     with nullcontext(stop) if stop else catching_signals() as stop:
         nproc = 1 if outside else asked.nproc or _one_per_gpu()
@@ -47,8 +45,10 @@ def run_rank(job: Job, stop: StopRequest, store: Any = None) -> Outcome:
     init_env()
 
     from hydratron.engine.ranks import joined
+    from hydratron.engine.releases import check_release
     from hydratron.training.recipe import train
 
+    check_release(job.cfg.distributed.pp, job.cfg.distributed.zero)
     with joined(job.cfg.distributed.timeout, store) as ranks:
         return train(job, ranks, stop)
 

@@ -7,13 +7,13 @@ from typing import Any
 
 from megatron.core import parallel_state as mpu
 
-from hydratron.checkpoint.folder import sync
 from hydratron.checkpoint.save import Saver
 from hydratron.data import Corpus, Stream
 from hydratron.engine.ranks import Ranks
 from hydratron.errors import UserError
 from hydratron.metrics.timers import Timers
 from hydratron.optim.schedule import learning_rate
+from hydratron.system import sync
 from hydratron.training.job import Job, Outcome
 from hydratron.training.learner import Learner
 from hydratron.training.monitor import WAIT, Monitor, Progress

@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from megatron.core import parallel_state as mpu
 
 from hydratron.checkpoint import folder as folders
@@ -35,6 +36,11 @@ from hydratron.training.stopping import StopRequest, watchdog
 
 log = logging.getLogger(__name__)
 
+MEMORY_FIX = (
+    "Lower trainer.micro_batch, or set trainer.recompute=true or distributed.zero=true. "
+    "`hydratron plan --gpu TYPE` with the same overrides lists the layouts that fit."
+)
+
 
 def train(job: Job, ranks: Ranks, stop: StopRequest) -> Outcome:
     # Ranks that were started from outside each made up their own default folder.
@@ -47,6 +53,8 @@ def train(job: Job, ranks: Ranks, stop: StopRequest) -> Outcome:
             return loop if isinstance(loop, Outcome) else _fit(loop)
         except Exception as error:
             log.debug("failed: %s", error if isinstance(error, UserError) else traceback.format_exc())
+            if isinstance(error, torch.OutOfMemoryError):
+                raise UserError(f"rank {ranks.rank}: {error}\n{MEMORY_FIX}") from None
             raise
 
 
@@ -61,7 +69,7 @@ def _build(
     corpus = stack.enter_context(parts.open_corpus(cfg))
     progress = Progress(**state["progress"]) if state else Progress()
     if cfg.trainer.epochs:
-        left = cfg.trainer.steps_for(ranks.from_first(corpus.epoch_rows), progress.tokens // corpus.seq_len)
+        left = cfg.trainer.steps_for(corpus.epoch_rows(), progress.tokens // corpus.seq_len)
         cfg = cfg.with_trainer(steps=progress.step + left)
         job = replace(job, cfg=cfg)
     changes = check_continuation(state, cfg, parts.model.identity()) if state else []

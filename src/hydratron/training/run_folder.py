@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from hydratron.checkpoint.folder import write_durably
+from hydratron.checkpoint.folder import STATE, list_checkpoints
 from hydratron.errors import UserError
+from hydratron.system import write_durably
 
 FORMAT_VERSION = 1
 
@@ -35,27 +36,47 @@ class RunFolder:
                 raise UserError(
                     f"another job is using {self.path}; wait for it, or name another run_dir"
                 ) from None
+            except OSError as error:
+                raise UserError(
+                    f"run_dir={self.path} cannot be locked against a second job ({error.strerror}). "
+                    "Choose a file system that supports flock; Lustre does when mounted with `-o flock`."
+                ) from None
             try:
                 yield
             finally:
-                if [path.name for path in self.path.iterdir()] == [".lock"]:  # refused before it began
+                if not self._record.exists():  # refused before it began
                     (self.path / ".lock").unlink()
 
     def read_record(self) -> dict[str, Any]:
         """`id` is also the wandb run's. Each of `starts` holds the step, config and data position."""
         if not self._record.exists():
-            if self.metrics.exists() and not self.checkpoints.exists():
-                raise UserError(f"{self.metrics} was not written by Hydratron; name another run_dir")
+            self._refuse_foreign_files()
             return {"format": FORMAT_VERSION, "id": secrets.token_hex(6), "starts": []}
         try:
             record = json.loads(self._record.read_bytes())
-        except ValueError:
+            version = record["format"]
+        except (ValueError, KeyError, TypeError):
             raise UserError(
-                f"{self._record} is damaged; move it away to go on from the checkpoints"
+                f"{self._record} is damaged, or another program's. Move it away to go on from the "
+                "checkpoints, or name another run_dir."
             ) from None
-        if record["format"] != FORMAT_VERSION:
-            raise UserError(f"{self.path} has format {record['format']}, which needs a newer Hydratron")
+        if version != FORMAT_VERSION:
+            raise UserError(f"{self.path} has format {version}, which needs a newer Hydratron")
         return record
+
+    def _refuse_foreign_files(self) -> None:
+        """Other trainers use these names too, and a start would replace or add to their files."""
+        if any((folder / STATE).exists() for folder in list_checkpoints(self.checkpoints)):
+            return
+        for path in (
+            self.metrics,
+            self.log,
+            self.trace,
+            self.path / ".hydra",
+            *self.checkpoints.glob("step_*"),
+        ):
+            if path.exists():
+                raise UserError(f"{path} was not written by Hydratron; name another run_dir")
 
     def record_start(
         self, record: dict[str, Any], start: dict[str, Any], hydra_files: dict[str, str]

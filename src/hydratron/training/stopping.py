@@ -12,10 +12,10 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from hydratron.metrics.timers import Timers
+from hydratron.system import STOP_SIGNALS
 
 log = logging.getLogger(__name__)
 
-SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
 TIME_LIMIT = 255  # a reason to stop, beside the signals' numbers
 STUCK = 124  # an exit status, as the `timeout` command's
 
@@ -36,10 +36,8 @@ class StopRequest:
 def catching_signals() -> Iterator[StopRequest]:
     """A signal only asks to stop. A second Ctrl-C stops at once."""
     request = StopRequest()
-    before = {number: signal.signal(number, request._on_signal) for number in SIGNALS}
-    mask = signal.pthread_sigmask(
-        signal.SIG_UNBLOCK, SIGNALS
-    )  # the launcher starts ranks with them held back
+    before = {number: signal.signal(number, request._on_signal) for number in STOP_SIGNALS}
+    mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # a rank starts with them held back
     try:
         yield request
     finally:

@@ -6,12 +6,14 @@ repeated command must leave untouched.
 
 import json
 import os
-import secrets
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
 from hydratron.errors import UserError
+from hydratron.system import write_durably
+
+FORMAT_VERSION = 1  # of the records, and of how sweep_names.py names a job's folder
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,8 @@ class SweepFolder:
         return [self._read(path) for path in sorted(self._records.glob("*.json"))]
 
     def write(self, record: Record) -> None:
-        path = self._records / f"{record.folder}.json"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _replace(path, json.dumps(asdict(record), indent=1))
+        fields = {"format": FORMAT_VERSION, **asdict(record)}
+        write_durably(self._records / f"{record.folder}.json", json.dumps(fields, indent=1).encode())
 
     def discard_config(self) -> None:
         """Hydra writes multirun.yaml, credentials and all, with no hook before it. Let that go nowhere."""
@@ -58,19 +59,16 @@ class SweepFolder:
         self._config.symlink_to(os.devnull)
 
     def write_config(self, text: str) -> None:
-        _replace(self._config, text)
+        write_durably(self._config, text.encode())
 
     @staticmethod
     def _read(path: Path) -> Record:
         try:
-            return Record(**json.loads(path.read_bytes()))
-        except (ValueError, TypeError):
+            fields = dict(json.loads(path.read_bytes()))
+            if (version := fields.pop("format")) != FORMAT_VERSION:
+                raise UserError(f"{path} has format {version}, which needs a newer Hydratron")
+            return Record(**fields)
+        except (ValueError, TypeError, KeyError):
             raise UserError(
                 f"{path} is damaged; delete it, and the job goes on from its checkpoints"
             ) from None
-
-
-def _replace(path: Path, text: str) -> None:
-    draft = path.with_name(f".{secrets.token_hex(6)}.draft")
-    draft.write_text(text)
-    draft.replace(path)
