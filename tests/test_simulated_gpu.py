@@ -38,9 +38,7 @@ def simulate(tmp_path, *overrides, code="", may_wait=False):
         ("qwen3_moe", "bf16", "nproc=2 ep=2 zero=true"),
     ],
 )
-def test_tensors_are_on_the_right_device_and_no_step_waits(
-    family, precision, ranks, hf_folder, corpus, tmp_path
-):
+def test_the_cuda_branches_give_the_same_numbers(family, precision, ranks, hf_folder, corpus, tmp_path):
     muon = [setting for setting in ranks.split() if "muon" in setting]
     run = ["model=hf", f"model.path={hf_folder(family)}", *corpus.overrides, *muon, "trainer.steps=4"]
     run += ["optim.lr=1e-3", "optim.eps=1e-3", "checkpoint.every=1"]

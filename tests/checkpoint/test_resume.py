@@ -1,5 +1,6 @@
 """An interrupted run against one that was not."""
 
+import errno
 import json
 import shutil
 
@@ -204,6 +205,15 @@ def test_another_trainers_folder_is_left_alone(name, small, tmp_path):
     with pytest.raises(UserError, match="name another run_dir"):
         train(tmp_path, *small)
     assert snapshot(tmp_path) == {tmp_path / name: b'{"step": 1}\n'}
+
+
+def test_a_file_system_without_locks_is_named(small, tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    with pytest.raises(UserError, match=r"cannot be locked.*supports flock"):
+        train(tmp_path, *small)
 
 
 def test_a_run_goes_on_without_its_record(small, uninterrupted, tmp_path):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
+import wandb
 
 from hydratron.commands import dashboard
 from hydratron.config.compose import compose, flatten
@@ -61,7 +62,8 @@ def test_without_credentials_it_fails_without_a_prompt(tmp_path):
 
 def test_offline_mode_is_respected(monkeypatch):
     monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
-    with pytest.raises(UserError, match="WANDB_MODE=offline"):
+    wandb.teardown()  # it reads its variables once
+    with pytest.raises(UserError, match="wandb is set to offline"):
         dashboard.run(None, None, "Hydratron", dry_run=False)
 
 

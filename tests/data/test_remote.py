@@ -7,9 +7,13 @@ import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import fsspec
 import pytest
+from fsspec.asyn import sync
 
 from hydratron.data import describe, prepare
+from hydratron.data.files import expand, read_bytes
+from hydratron.data.shard import filesystem_of
 from hydratron.errors import UserError
 from tests.data.corpora import numbered_rows, packed, take, write_falcon
 
@@ -67,6 +71,35 @@ def test_a_remote_file_folder_and_glob(server, open_corpus, tokenizer):
     for path in ("text/a.txt.gz", "text", "text/", "text/*.gz"):
         corpus = open_corpus("text", f"{server.url}/{path}", tokenizer=tokenizer, seq_len=4, shuffle=False)
         assert take(corpus.stream(1), 1) == [packed(tokenizer, ["Some words from far away."])[:4]]
+
+
+@pytest.mark.parametrize("pattern", ["", "/*", "/**/*.txt", "/sub", "/.hidden"])
+@pytest.mark.parametrize("remote", ["http", "memory"])
+def test_a_remote_listing_equals_the_local_one(server, remote, pattern):
+    memory = fsspec.filesystem("memory")
+    for name in "a.txt", "sub/b.txt", "sub/.c.txt", ".hidden/d.txt":
+        (path := server.folder / "text" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("words")
+        memory.pipe(f"/served/text/{name}", b"words")
+    roots = f"{server.folder}/text", f"{server.url}/text" if remote == "http" else "memory:///served/text"
+    local, listed = ([url.removeprefix(root) for url in expand(root + pattern)] for root in roots)
+    assert listed == local != []
+
+
+def test_a_signed_query_arrives_as_it_was_typed(server):
+    read_bytes(f"{server.url}/meta.json?signature=a%2Fb%3A")
+    assert server.downloads == ["/meta.json?signature=a%2Fb%3A"]
+
+
+def test_a_download_may_take_as_long_as_it_needs(server):
+    filesystem, _ = filesystem_of(server.url)
+    timeout = sync(filesystem.loop, filesystem.set_session).timeout
+    assert timeout.total is None and timeout.sock_read
+
+
+def test_a_chained_url_is_refused(open_corpus):
+    with pytest.raises(UserError, match="unpack the archive"):
+        open_corpus("tokens", "zip://*.npy::/data/a.zip")
 
 
 @pytest.mark.parametrize("withheld", [(), ("Last-Modified",)])

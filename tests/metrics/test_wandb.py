@@ -1,8 +1,16 @@
 """What wandb really got, read back from its offline files."""
 
-import pytest
+import subprocess
+import sys
+import threading
 
-from hydratron.metrics.wandb_sink import has_credentials
+import psutil
+import pytest
+import wandb
+from wandb.sdk.lib import wbauth
+
+from hydratron.metrics.wandb_account import has_credentials, own_mode, own_project
+from hydratron.training.monitor import Monitor
 from tests.support import snapshot, train, wandb_records
 
 
@@ -15,33 +23,82 @@ def test_every_row_and_the_config_arrive_under_one_id_across_a_resume(small, tmp
         rows = train(tmp_path, *small, "wandb.mode=offline", "wandb.project=demo", f"trainer.stop_at={stop}")
     records = [record for file in wandb_records(tmp_path) for record in file]
     history = [entry["item"] for entry in of_type(records, "history")]
-    assert [item["_step"] for item in history] == [1, 2, 3, 4, 5, 6]
+    assert [item["step"] for item in history] == [1, 2, 3, 4, 5, 6]
     for item, row in zip(history, rows, strict=True):
         assert {key: value for key, value in item.items() if not key.startswith("_")} == pytest.approx(row)
     runs = of_type(records, "run")
     assert len({(run["run_id"], run["project"]) for run in runs}) == 1
     assert runs[0]["project"] == "demo"
+    assert all(run["resume"] for run in runs)  # so that syncing appends
     assert runs[0]["config"]["update"]["model"]["config"]["hidden_size"] == 32
+
+
+@pytest.fixture(autouse=True)
+def settings_are_read_anew():
+    wandb.teardown()
+    yield
+    wandb.teardown()
 
 
 @pytest.fixture
 def no_account(monkeypatch, tmp_path):
     monkeypatch.delenv("WANDB_MODE")
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    monkeypatch.setenv("WANDB_CONFIG_DIR", str(tmp_path / "config"))
     monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
 
 
 @pytest.mark.parametrize("mode", ["auto", "online"])
 def test_without_credentials_it_stays_offline_and_says_how_to_sync(mode, no_account, small, tmp_path, capsys):
     train(tmp_path, *small, f"wandb.mode={mode}")
-    assert f"wandb sync {tmp_path}/wandb" in capsys.readouterr().out
-    assert len(list(tmp_path.glob("wandb/offline-run-*"))) == 1
+    (start,) = tmp_path.glob("wandb/offline-run-*")
+    upload = capsys.readouterr().out.split("To upload: ")[1].splitlines()[0]
+    echoed = subprocess.check_output(upload.replace("do wandb", "do echo"), shell=True, text=True)
+    assert echoed == f"sync {start}\n"
 
 
-def test_credentials_are_found_where_wandb_login_puts_them(no_account, tmp_path):
+@pytest.mark.parametrize("host", [None, "http://127.0.0.1:9"])
+def test_credentials_are_found_where_wandb_login_puts_them(host, no_account, tmp_path, monkeypatch):
+    monkeypatch.delenv("WANDB_BASE_URL")
+    if host:  # as `wandb login --host` stores it
+        (tmp_path / "config").mkdir()
+        (tmp_path / "config/settings").write_text(f"[default]\nbase_url = {host}\nproject = ours\n")
     assert not has_credentials()
-    (tmp_path / "netrc").write_text(f"machine 127.0.0.1:9\n  login user\n  password {'k' * 40}\n")
+    wbauth.write_netrc_auth(host=host or wandb.Settings().base_url, api_key="k" * 40)
     assert has_credentials()
+    assert own_project() == ("ours" if host else "hydratron")
+
+
+@pytest.mark.parametrize("mode", ["offline", "disabled"])
+def test_wandbs_own_switches_are_followed(mode, no_account):
+    subprocess.run([sys.executable, "-m", "wandb", mode], check=True, capture_output=True)
+    assert own_mode() == mode
+
+
+def test_no_row_is_lost_when_a_signal_ends_wandbs_service(small, tmp_path, monkeypatch):
+    real_log, real_run_log, sent = Monitor.log, wandb.Run.log, threading.Semaphore(0)
+
+    def log(self, *arguments):
+        real_log(self, *arguments)
+        if self._progress.step <= 3:
+            assert sent.acquire(timeout=60)
+        if self._progress.step == 3:
+            (service,) = (child for child in psutil.Process().children() if "wandb-core" in child.name())
+            service.terminate()
+            service.wait(60)
+
+    def run_log(self, row):
+        real_run_log(self, row)
+        self.summary.get("step")  # a question, answered once the service has the row
+        sent.release()
+
+    monkeypatch.setattr(Monitor, "log", log)
+    monkeypatch.setattr(wandb.Run, "log", run_log)
+    train(tmp_path, *small, "wandb.mode=offline")
+    records = [record for file in wandb_records(tmp_path) for record in file]
+    assert [entry["item"]["step"] for entry in of_type(records, "history")] == [1, 2, 3, 4, 5, 6]
+    assert "wandb failed" not in (tmp_path / "train.log").read_text()
 
 
 def test_the_key_reaches_no_file(small, tmp_path, monkeypatch):

@@ -41,7 +41,9 @@ def submit(small, tmp_path):
         )
         launcher = ["hydra/launcher=slurm", *(f"hydra.launcher.{part}" for part in resources.split())]
         arguments = ["-m", *launcher, *quiet(small), *overrides, f"run_dir={tmp_path / 'sweep'}"]
-        processes.append(support.start(*arguments, env={"OMP_NUM_THREADS": "1"}))
+        # As if typed in the shell of an `srun --pty`.
+        inherited = {"SLURM_PTY_PORT": "1", "MASTER_PORT": "not this job's", "SLURM_STEP_NUM_TASKS": "1"}
+        processes.append(support.start(*arguments, env=inherited))
         return processes[-1]
 
     yield start

@@ -15,5 +15,7 @@ stderr_to_stdout: true
 additional_parameters:
   requeue: true
 setup:
+  # Left over from the allocation, if any, in which the command was typed.
+  - unset MASTER_ADDR MASTER_PORT SLURM_CPU_BIND SLURM_CPU_BIND_LIST SLURM_CPU_BIND_TYPE SLURM_STEP_NUM_TASKS
   # Ends the ranks that still wait for a failed one. Rank 0 may outlive the others while wandb uploads.
   - export SLURM_WAIT=300

@@ -1,21 +1,19 @@
 """hydratron dashboard: save the views to a wandb project, as a new workspace."""
 
-import os
-
 import wandb
 from pydantic import ValidationError
 
 from hydratron.errors import UserError
-from hydratron.metrics.wandb_sink import has_credentials
+from hydratron.metrics.wandb_account import has_credentials, own_mode, own_project, own_settings
 from hydratron.metrics.workspace import build_workspace
 
 WITHOUT_SERVER = "`hydratron report RUN_DIR` shows the same views without a server."
 
 
 def run(project: str | None, entity: str | None, name: str, dry_run: bool) -> None:
-    project = project or os.environ.get("WANDB_PROJECT", "hydratron")
+    project = project or own_project()
     try:
-        workspace = build_workspace(entity or os.environ.get("WANDB_ENTITY", ""), project, name)
+        workspace = build_workspace(entity or own_settings().entity or "", project, name)
     except ValidationError as error:
         raise UserError(f"wandb refuses --name {name!r}: {error.errors()[0]['msg']}") from None
     if dry_run:
@@ -27,8 +25,8 @@ def run(project: str | None, entity: str | None, name: str, dry_run: bool) -> No
         raise UserError(
             f"wandb has no credentials: run `wandb login`, or set WANDB_API_KEY. {WITHOUT_SERVER}"
         )
-    if (mode := os.environ.get("WANDB_MODE")) in ("offline", "disabled"):
-        raise UserError(f"WANDB_MODE={mode} forbids saving a workspace; unset it. {WITHOUT_SERVER}")
+    if (mode := own_mode()) != "online":
+        raise UserError(f"wandb is set to {mode}: unset WANDB_MODE, or run `wandb online`. {WITHOUT_SERVER}")
     try:
         workspace.entity = workspace.entity or wandb.Api().default_entity
         url = workspace.save().url

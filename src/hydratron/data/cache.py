@@ -12,13 +12,13 @@ from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from hydratron.config.data import redact
 from hydratron.data.entry import VERSION, Entry, read_entry, read_footer
 from hydratron.data.formats import Job, formats
 from hydratron.data.shard import Shard
-from hydratron.data.storage import key_of, writing_in
+from hydratron.data.storage import key_of, lock, writing_in
 from hydratron.data.worker import Worker
 from hydratron.system import DRAFT
 
@@ -115,7 +115,7 @@ class Cache:
         while read_footer(job) is None:
             if self._closed:
                 raise RuntimeError("The corpus is closed.")
-            with writing_in(job.folder), suppress(Timeout), FileLock(job.folder / "lock", timeout=0.1):
+            with writing_in(job.folder), suppress(Timeout), lock(job.folder / "lock", timeout=0.1):
                 if read_footer(job) is None:
                     error = self._run(job)
                     if error or read_footer(job) is None:
@@ -130,8 +130,6 @@ class Cache:
             if worker is None or not worker.alive:
                 worker = self._threads[threading.current_thread()] = Worker()
         error = worker.convert(job)
-        for draft in job.folder.glob(
-            f"*{DRAFT}"
-        ):  # left by a worker that was killed, now or in an earlier run
+        for draft in job.folder.glob(f"*{DRAFT}"):  # left by a killed worker, now or in an earlier run
             draft.unlink(missing_ok=True)
         return error

@@ -9,9 +9,7 @@ import sysconfig
 from collections.abc import Callable
 from pathlib import Path
 
-from filelock import FileLock
-
-from hydratron.data.storage import atomic_write, key_of, writing_in
+from hydratron.data.storage import atomic_write, key_of, lock, writing_in
 
 END_OF_TEXT = "<|endoftext|>"
 VOCAB_SIZE = 2048
@@ -47,7 +45,7 @@ def _once(root: Path, name: str, make: Callable[[], str]) -> Path:
     """Under a lock, because a second write would change the file's stamp under another rank."""
     path = root / "demo" / key_of(_VERSION, sys.version) / name
     if not path.exists():
-        with writing_in(path.parent), FileLock(path.parent / ".lock"):
+        with writing_in(path.parent), lock(path.parent / ".lock"):
             if not path.exists():
                 with atomic_write(path) as file:
                     file.write(make().encode())

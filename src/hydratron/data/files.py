@@ -3,9 +3,10 @@
 Paths are plain strings here: with thousands of shards, pathlib would take most of the start-up time.
 """
 
-# ruff: noqa: PTH100, PTH111, PTH112, PTH116, PTH118, PTH119, PTH120, PTH123, PTH207
+# ruff: noqa: PTH100, PTH111, PTH112, PTH116, PTH118, PTH120, PTH123, PTH207
 import glob
 import os
+import re
 import stat
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ from urllib.parse import unquote, urlsplit
 import xxhash
 
 from hydratron.config.data import is_url, redact
-from hydratron.data.shard import Shard, local_stamp, open_remote
+from hydratron.data.shard import Shard, filesystem_of, local_stamp, open_remote
 from hydratron.errors import UserError
 
 # What the various fsspec backends call a file's version.
@@ -23,6 +24,8 @@ _VERSION_KEYS = ("etag", "last-modified", "lastmodified", "last_modified", "mtim
 
 
 def normalize(path: str) -> str:
+    if is_url(path) and "::" in re.sub(r"\[.*?\]|\?.*", "", path):  # not in an IPv6 address or a query
+        raise UserError(f"{redact(path)} is a chained URL. Name the files themselves, or unpack the archive.")
     if path.startswith("file://"):
         path = unquote(path.removeprefix("file://"))
     return path if is_url(path) else os.path.abspath(os.path.expanduser(path))
@@ -82,10 +85,8 @@ def _look_up_local(path: str) -> Shard | None:
 def _look_up(url: str) -> Shard | None:
     if not is_url(url):
         return _look_up_local(url)
-    import fsspec
-
     with _reaching(url):
-        filesystem, path = fsspec.url_to_fs(url)
+        filesystem, path = filesystem_of(url)
         try:
             info = {key.lower(): value for key, value in filesystem.info(path).items()}
         except FileNotFoundError as error:
@@ -129,13 +130,15 @@ def expand(pattern: str) -> list[str]:
     if not is_url(pattern):
         matches = [pattern] if os.path.isdir(pattern) else glob.glob(pattern, recursive=True)
         return sorted({path for each in matches for path in (_walk(each) if os.path.isdir(each) else [each])})
-    import fsspec
-
     with _reaching(pattern):
-        filesystem, path = fsspec.url_to_fs(pattern)
+        filesystem, path = filesystem_of(pattern)
         magic = glob.has_magic(urlsplit(path).path if is_url(path) else path)
-        names = filesystem.glob(path) if magic else filesystem.find(path.rstrip("/") + "/")
+        found = filesystem.glob(path, detail=True) if magic else {path: {"type": "directory"}}
+        names = {name for name, info in found.items() if info["type"] != "directory"}
+        for folder in found.keys() - names:
+            names.update(filesystem.find(folder.rstrip("/") + "/"))
     # Some backends leave the scheme and the host out of the names that they list.
     prefix = pattern.partition(path.rstrip("/"))[0]
-    urls = [name if is_url(name) else prefix + name for name in names]
-    return sorted(url for url in urls if not os.path.basename(url).startswith("."))
+    named = pattern.count("/.")  # hidden folders that the user chose
+    urls = (name if is_url(name) else prefix + name for name in names)
+    return sorted(url for url in urls if url.count("/.") <= named)

@@ -72,10 +72,21 @@ def local_stamp(stat: os.stat_result) -> str:
     return f"{stat.st_size}-{stat.st_mtime_ns}-{stat.st_ctime_ns}"
 
 
-def open_remote(url: str) -> IO[bytes]:
+def filesystem_of(url: str) -> tuple[Any, str]:
+    """fsspec's file system for a URL, and the path within it."""
     import fsspec
 
-    filesystem, path = fsspec.url_to_fs(url)
+    if not url.startswith("http"):
+        return fsspec.url_to_fs(url)
+    from aiohttp import ClientTimeout
+
+    # By default a download fails after five minutes, however well it goes, and a signed query is respelled.
+    timeout = ClientTimeout(total=None, sock_connect=30, sock_read=120)
+    return fsspec.url_to_fs(url, client_kwargs={"timeout": timeout}, encoded="?" in url)
+
+
+def open_remote(url: str) -> IO[bytes]:
+    filesystem, path = filesystem_of(url)
     # One plain request, which also suits a web server that cannot serve ranges.
     return filesystem.open(path, "rb", **({"block_size": 0} if url.startswith("http") else {}))
 
@@ -95,7 +106,8 @@ def open_shard(shard: Shard, scratch: Path) -> Iterator[IO[bytes]]:
             try:
                 file = spooled(stack.enter_context(open_remote(shard.url)))
             except Exception as error:  # each fsspec backend has its own
-                raise UserError(f"{shard.label} could not be downloaded: {error}. Try again.") from None
+                cause = f"{type(error).__name__}: {error}"
+                raise UserError(f"{shard.label} could not be downloaded: {cause}. Try again.") from None
             if (size := os.fstat(file.fileno()).st_size) != shard.size:
                 raise UserError(f"{shard.label}: received {size} of {shard.size} bytes. Try again.")
         else:

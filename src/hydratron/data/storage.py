@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import xxhash
+from filelock import FileLock
 
 from hydratron.errors import UserError
 from hydratron.system import replacing
@@ -33,6 +34,11 @@ def writing_in(folder: Path) -> Iterator[None]:
             f"The data cache cannot be written: {error} (in {folder}). "
             "Free some space there, or set data.cache_dir to another folder."
         ) from None
+
+
+def lock(path: Path, timeout: float = -1) -> FileLock:
+    """Only the kernel's lock will do: a marker file would outlive a killed job, and block the next."""
+    return FileLock(path, timeout=timeout, fallback_to_soft=False)
 
 
 @contextmanager

@@ -1,21 +1,25 @@
 """Send rows to wandb from a thread of its own, so that it can neither slow nor stop training."""
 
 import logging
-import os
 import queue
 import shlex
 import sys
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from hydratron.config.data import redact
 from hydratron.config.schema import WandbConfig
+from hydratron.metrics.wandb_account import has_credentials, own_mode, own_project, own_settings
 
 log = logging.getLogger(__name__)
 
-FINISH_SECONDS = 120
+UPLOAD_SECONDS = 100  # at the end of a run
+LONGEST_GROUP = 128  # the server refuses more
+
+Row = Mapping[str, Any]
 
 
 class WandbSink:
@@ -28,82 +32,95 @@ class WandbSink:
         group: str | None,
         config: dict[str, Any],
     ) -> None:
-        self._rows: queue.SimpleQueue[Mapping[str, Any] | None] = queue.SimpleQueue()
-        self._cfg, self._run_dir, self._exit_code = cfg, run_dir, 0
-        identity = {"id": run_id, "name": cfg.name or name, "group": group, "config": config}
-        self._thread = threading.Thread(target=self._work, args=(identity,), name="wandb", daemon=True)
-        self._thread.start()
+        self._rows: queue.SimpleQueue[Row | None] = queue.SimpleQueue()
+        self._unsent: list[Row | None] = []  # taken from the queue
+        self._cfg, self._run_dir, self._name, self._exit_code = cfg, run_dir, name, 0
+        self._identity: dict[str, Any] = {"id": run_id, "config": config}
+        self._group = group and group[:LONGEST_GROUP]
+        self._thread = threading.Thread(target=self._work, name="wandb", daemon=True)
+        if cfg.mode != "disabled":
+            self._thread.start()
 
-    def log(self, row: Mapping[str, Any]) -> None:
+    def log(self, row: Row) -> None:
         if self._thread.is_alive():
             self._rows.put(row)
 
     def close(self, failed: bool = False) -> None:
-        self._exit_code = int(failed)
-        self._rows.put(None)
-        self._thread.join(3 if failed else FINISH_SECONDS)
-        if self._thread.is_alive() and not failed:
-            log.warning("wandb has not finished uploading. To send the rest: %s", self._sync_command())
+        if self._thread.is_alive():
+            self._exit_code = int(failed)
+            self._rows.put(None)
+            self._thread.join(3 if failed else UPLOAD_SECONDS + 20)
 
-    def _work(self, identity: dict[str, Any]) -> None:
-        try:
-            if (mode := self._mode()) != "disabled":
-                self._send(mode, identity)
-        except Exception as error:
-            log.warning("wandb failed, and training goes on with metrics.jsonl alone: %s", error)
+    def _work(self) -> None:
+        # Twice, as a scheduler's SIGTERM also ends wandb's service, while the run still has a step to log.
+        for is_last in (False, True):
+            try:
+                return self._send()
+            except Exception as error:
+                if is_last:
+                    log.warning("wandb failed, and training goes on with metrics.jsonl alone: %s", error)
+            finally:
+                with suppress(Exception, SystemExit):
+                    sys.modules["wandb"].teardown()
 
-    def _send(self, mode: str, identity: dict[str, Any]) -> None:
+    def _send(self) -> None:
+        if (mode := self._mode()) == "disabled":
+            return
         try:
-            run = self._start(mode, identity)
+            run = self._start(mode)
         except Exception as error:
             if mode == "offline":
                 raise
             log.warning("wandb cannot go online: %s", error)
-            run = self._start("offline", identity)
+            run = self._start("offline")
+        # wandb drops a row whose own step number is not new, so the steps go by a key of ours.
+        run.define_metric("*", step_metric="step")
+        while (row := self._next_row()) is not None:
+            run.log(dict(row))
+            self._unsent.clear()
         try:
-            run.define_metric("*", step_metric="step")
-            while (row := self._rows.get()) is not None:
-                # Online, wandb would drop the steps that a resumed run repeats if it were given their
-                # number. Offline each start has its own file, and only the numbers keep those in order.
-                run.log(dict(row), step=row["step"] if run.offline else None, commit=True)
-        finally:
             run.finish(exit_code=self._exit_code)
+        except TimeoutError:
+            folder = shlex.quote(run.settings.sync_dir)
+            log.warning("wandb's upload timed out. To send the rest: wandb sync --include-online %s", folder)
 
-    def _start(self, mode: Any, identity: dict[str, Any]) -> Any:
+    def _next_row(self) -> Row | None:
+        if not self._unsent:
+            self._unsent.append(self._rows.get())
+        return self._unsent[0]
+
+    def _start(self, mode: Any) -> Any:
         import wandb
 
         command = " ".join(sys.argv)  # wandb records it among the run's metadata
         run = wandb.init(
-            **identity,
+            **self._identity,
+            name=self._cfg.name or (not self._group and own_settings().run_name) or self._name,
+            group=self._group,
             mode=mode,
             dir=self._run_dir,
-            project=self._cfg.project or os.environ.get("WANDB_PROJECT", "hydratron"),
+            project=self._cfg.project or own_project(),
             entity=self._cfg.entity,
-            resume="allow" if mode == "online" else None,
+            resume="allow",  # offline too, or `wandb sync` would write each start over the one before
             reinit="create_new",
-            settings=wandb.Settings(silent=True, console="off", x_disable_meta=redact(command) != command),
+            settings=wandb.Settings(
+                silent=True,
+                console="off",
+                x_disable_meta=redact(command) != command,
+                finish_timeout=UPLOAD_SECONDS,
+                finish_timeout_raises=True,
+            ),
         )
-        log.info("wandb: %s", f"offline. To upload: {self._sync_command()}" if run.offline else run.url)
+        # One start at a time, as `wandb sync` gives up on the rest after a file that a kill cut off.
+        starts = f"{shlex.quote(str(self._run_dir / 'wandb'))}/offline-run-*"
+        upload = f'offline. To upload: for start in {starts}; do wandb sync "$start"; done'
+        log.info("wandb: %s", upload if run.offline else run.url)
         return run
 
     def _mode(self) -> str:
-        mode = os.environ.get("WANDB_MODE", "auto") if self._cfg.mode == "auto" else self._cfg.mode
-        if mode in ("disabled", "offline"):
+        mode = own_mode() if self._cfg.mode == "auto" else self._cfg.mode
+        if mode != "online" or has_credentials():
             return mode
-        if has_credentials():
-            return "online"
-        if mode == "online":
+        if self._cfg.mode == "online":
             log.warning("wandb has no credentials, so it stays offline. `wandb login` stores them.")
         return "offline"
-
-    def _sync_command(self) -> str:
-        return f"wandb sync {shlex.quote(str(self._run_dir / 'wandb'))}/*run-*"
-
-
-def has_credentials() -> bool:
-    """Looks where `wandb login` stores them, without the prompt or the network call that it would make."""
-    from wandb.sdk.lib import wbauth
-
-    host = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
-    from_environment = os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE")
-    return bool(from_environment or wbauth.read_netrc_auth(host=host))

@@ -24,6 +24,7 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The kernel holds the lock for this process, so a killed job leaves none behind."""
+        self.read_record()  # refuses a folder that is not ours to write in
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             file = (self.path / ".lock").open("a")
@@ -68,13 +69,8 @@ class RunFolder:
         """Other trainers use these names too, and a start would replace or add to their files."""
         if any((folder / STATE).exists() for folder in list_checkpoints(self.checkpoints)):
             return
-        for path in (
-            self.metrics,
-            self.log,
-            self.trace,
-            self.path / ".hydra",
-            *self.checkpoints.glob("step_*"),
-        ):
+        steps = self.checkpoints.glob("step_*")
+        for path in self.metrics, self.log, self.trace, self.path / ".hydra", *steps:
             if path.exists():
                 raise UserError(f"{path} was not written by Hydratron; name another run_dir")
 

@@ -8,7 +8,9 @@ import signal
 import subprocess
 import sys
 import threading
+import zlib
 
+import psutil
 from omegaconf import DictConfig
 
 from hydratron.errors import UserError
@@ -28,6 +30,11 @@ def export_ranks() -> None:
     except ImportError:
         raise UserError("srun needs an extra. In Hydratron's folder: pip install '.[slurm]'") from None
     os.environ.setdefault("SUBMITIT_EXECUTOR", "slurm")  # so that it serves a plain srun too
+    if nodes := os.environ.get("SLURM_STEP_NODELIST"):
+        # Submitit goes by the whole job, which may run several steps at once, each on some of its nodes.
+        os.environ["SLURM_JOB_NODELIST"] = nodes
+        step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
+        os.environ.setdefault("MASTER_PORT", str(20000 + zlib.crc32(step.encode()) % 10000))
     address = os.environ.get("MASTER_ADDR")
     # Each rank picks its GPU by LOCAL_RANK, and NCCL needs to see the others.
     TorchDistributedEnvironment().export(set_cuda_visible_devices=False, overwrite=True)
@@ -84,8 +91,9 @@ def _has_rank() -> bool:
 def _tasks() -> int:
     if os.environ.get("SUBMITIT_EXECUTOR") == "local":
         return int(os.environ.get("SUBMITIT_LOCAL_NTASKS", 1))
-    # A batch script has no step, and `srun --pty` gives a shell to one task only.
-    return 1 if "SLURM_PTY_PORT" in os.environ else int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+    # `srun --pty` gives a shell to one task only. Jobs submitted from it have the variable, but no terminal.
+    in_shell = "SLURM_PTY_PORT" in os.environ and psutil.Process().terminal()
+    return 1 if in_shell else int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))  # a batch script has no step
 
 
 def _describe(job_id: str) -> dict[str, str]:
