@@ -19,9 +19,9 @@ hydra:
     name: train
     chdir: false
   run:
-    dir: ${run_dir}
+    dir: ${with_home:${run_dir}}
   sweep:
-    dir: ${run_dir}
+    dir: ${with_home:${run_dir}}
     subdir: ${job_folder:}
   callbacks:
     sweep:
@@ -33,3 +33,5 @@ hydra:
 
         python train.py +experiment=NAME [key=value ...]
         python train.py -m +experiment=NAME optim.lr=1e-3,3e-3
+
+      Once it is installed, `hydratron train` does the same from any folder.

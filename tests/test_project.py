@@ -72,7 +72,7 @@ def test_an_experiment_describes_a_model_that_fits_its_layout(name):
 
 
 PACKAGES = ["commands", "training", "checkpoint", "optim", "model", "data", "metrics", "engine", "config"]
-LAYERS = ["__main__", "cli", *PACKAGES, "system", "errors", "__init__"]
+LAYERS = ["__main__", "cli", *PACKAGES, "waiting", "system", "errors", "__init__"]
 FORBIDDEN = {"data": {"megatron", "torch"}, "metrics": {"megatron"}, "config": {"megatron", "torch"}}
 
 

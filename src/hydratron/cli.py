@@ -2,7 +2,9 @@
 
 import argparse
 import importlib
+import logging
 import sys
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,8 @@ def main() -> None:
             return _load(command)()
         return app.main() if command == "train" else app.run_hydra(_load(command))
     arguments = vars(_parser().parse_args())
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("hydratron").setLevel(logging.INFO)
     with app.clean_errors():
         _load(arguments.pop("command"))(**arguments)
 
@@ -33,6 +37,7 @@ def _load(command: str) -> Any:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("hydratron", description="Train language models on Megatron-Core.")
+    parser.add_argument("--version", action="version", version=f"hydratron {version('hydratron')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in HYDRA_COMMANDS.items():
         commands.add_parser(name, help=f"{summary} (takes Hydra overrides)")

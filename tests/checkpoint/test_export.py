@@ -2,13 +2,14 @@ import json
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from hydratron.checkpoint import export as exporting
 from hydratron.checkpoint.export import export
+from hydratron.checkpoint.model_files import model_files
 from hydratron.data import load_tokenizer
 from hydratron.errors import UserError
-from tests.support import awkward_model, hydratron, layout, train
+from tests.support import FAMILIES, awkward_model, hydratron, layout, train
 
 TEMPLATE = "{% for message in messages %}<{{ message.role }}>{{ message.content }}{% endfor %}"
 
@@ -72,3 +73,13 @@ def test_a_damaged_or_absent_checkpoint_is_refused(small, tmp_path):
     with pytest.raises(UserError, match=r"__0_0\.distcp does not match"):
         export(tmp_path, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("model_type", sorted({model_type for model_type, _ in FAMILIES.values()}))
+def test_a_tokenizer_keeps_its_rules_beside_any_family(model_type, tmp_path, caplog):
+    tokenizer, text = load_tokenizer("demo"), "The year's  1024 (self.x)\n\n"
+    for name, content in model_files(AutoConfig.for_model(model_type), tokenizer, None).items():
+        (tmp_path / name).write_bytes(content)
+    assert load_tokenizer(str(tmp_path)).encode(text) == tokenizer.encode(text)
+    overruled = AutoTokenizer.from_pretrained(tmp_path).encode(text) != tokenizer.encode(text)
+    assert ("not AutoTokenizer" in caplog.text) == overruled

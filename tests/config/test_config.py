@@ -1,9 +1,11 @@
 import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hydratron.config.arguments import for_hydra
 from hydratron.config.compose import compose
 from hydratron.config.layout import Shape, choose_layout
 from hydratron.config.schema import Config, DistributedConfig, TrainerConfig
@@ -27,6 +29,14 @@ def without_torch(tmp_path, *arguments):
         ("trainer.steps=many", "trainer.steps='many': it should be a valid integer"),
         ("model.config.hidden_size=1.5", "model.config.hidden_size=1.5: it should be a valid integer"),
         ("+experiment=tinny", "Could not find 'experiment/tinny'"),
+        ("lr=1e-3", "unknown key lr. Did you mean optim.lr?"),
+        (
+            "--lr 1e-3",
+            "--lr is no flag. Settings are written key=value, without dashes. Did you mean optim.lr?",
+        ),
+        ("experiment=tiny", "+experiment=tiny"),
+        ("data=text data.path=my books/", "Hydra cannot read 'books/'"),
+        ("run_dir=blocked/torch.py", "blocked/torch.py must be a folder"),
         ("model=hf", "model=hf needs model.path"),
         ("distributed.nproc=3", "trainer.global_batch=16 does not divide among 3"),
         ("distributed.nproc=4 distributed.tp=4", "The nearest layouts that work on 4 ranks"),
@@ -38,6 +48,39 @@ def test_a_mistake_gets_one_message_before_torch_is_imported(overrides, message,
     assert message in output
     assert "Traceback" not in output
     assert not list(tmp_path.glob("outputs/*/*"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("# @package _global_\ntrainer:\n\tsteps: 3\n", 'mine.yaml", line 3'),
+        ("trainer:\n  steps: 3\n", "begin that file with the line `# @package _global_`"),
+    ],
+)
+def test_a_mistake_in_an_experiments_file_is_named(text, message, tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text(text)
+    status, output = without_torch(tmp_path, "--config-dir", ".", "+experiment=mine")
+    assert status == 1 and message in output and "Traceback" not in output, output
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["~/books", "books (1)/x.txt", "bücher", "lang=en/*.jsonl", "part-[0-3].txt", "2024", "it's", "a\\b"],
+)
+def test_a_path_is_taken_as_it_is_typed(path):
+    cfg = compose(for_hydra(["data=text", f"data.path={path}"]))
+    assert cfg.data.path == str(Path(path).expanduser().absolute())
+
+
+def test_flags_may_stand_between_overrides_and_commas_still_sweep():
+    typed = ["seed=1", "-m", "data.path=a,b", "--config-dir", "mine", "~optim.clip"]
+    assert for_hydra(typed) == ["seed=1", "data.path=a,b", "~optim.clip", "-m", "--config-dir", "mine"]
+
+
+def test_a_count_may_be_typed_as_a_power_of_ten():
+    cfg = compose(["trainer.steps=1e5", "optim.lr=1.0"])
+    assert (repr(cfg.trainer.steps), repr(cfg.optim.lr)) == ("100000", "1.0")
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["--cfg", "job"]])

@@ -67,7 +67,7 @@ def test_several_chunks_each_get_lists(build):
 
 def test_fallbacks_are_logged_once(build, caplog, monkeypatch):
     monkeypatch.setattr(hooks, "_reported", set())
-    with caplog.at_level(logging.INFO, "hydratron"):
+    with caplog.at_level(logging.DEBUG, "hydratron"):
         build("zero=true"), build("zero=true")
     (message,) = [message for message in caplog.messages if "fallbacks" in message]
     for name, default in hooks.DEFAULTS.items():

@@ -1,6 +1,7 @@
 """Signals, kills, crashes and bad numbers, in real commands with real ranks."""
 
 import os
+import re
 import signal
 
 import psutil
@@ -70,12 +71,37 @@ def test_a_signal_saves_one_step_on_all_ranks(nproc, target, number, small, tmp_
     status, output = finish(process)
     last = read_metrics(tmp_path / "run")[-1]["step"]
     assert status == 0, output
-    assert f"saved step {last} and stopped" in output
+    assert f"{'Ctrl-C' if number == signal.SIGINT else number.name}: saved step {last} and stopped" in output
+    assert output.count("Ctrl-C again stops at once") == (number == signal.SIGINT)
     assert "Traceback" not in output
     until = f"trainer.stop_at={last + 2}"
     assert_same_numbers(
         train(tmp_path / "run", *run, until), train(tmp_path / "whole", *run, until), tolerance=0
     )
+
+
+@pytest.mark.parametrize("nproc", [1, 2])
+def test_a_long_conversion_is_announced_and_ctrl_c_ends_it_at_once(nproc, small, tmp_path):
+    code = """
+from hydratron import waiting
+from hydratron.data.cache import Cache
+def never_finish(self, job):
+    while not self._closed:
+        time.sleep(0.01)
+waiting.FIRST_SECONDS, Cache._convert = 0, never_finish
+"""
+    run = [
+        *small,
+        f"distributed.nproc={nproc}",
+        f"data.cache_dir={tmp_path}/cache",
+        f"run_dir={tmp_path}/run",
+    ]
+    process = start(*QUIET, *run, script=sabotaged(tmp_path, code))
+    assert re.fullmatch(r"converting .*\.pkl into the cache \.\.\.\n", process.stdout.readline())
+    os.killpg(process.pid, signal.SIGINT)
+    status, output = finish(process)
+    assert status == 130 and "Traceback" not in output, output
+    assert not (tmp_path / "run/run.json").exists()
 
 
 def test_the_time_limit_saves_and_stops(small, tmp_path):

@@ -17,6 +17,7 @@ from hydratron.engine import reader
 from hydratron.errors import UserError
 from hydratron.model.description import Description, describe
 from hydratron.model.tensors import Stored, TensorSpec, stored_tensors, tensor_specs
+from hydratron.waiting import announced
 
 FILE_BYTES = 5 * 10**9
 
@@ -47,7 +48,8 @@ def export(source: Path, out: Path, dtype_name: str | None = None) -> Path:
         config = json.loads((draft / "config.json").read_bytes())
         config["dtype"] = config["torch_dtype"] = dtype_name
         (draft / "config.json").write_text(json.dumps(config, indent=2))
-        _write_weights(StoredTensors(folder), model, getattr(torch, dtype_name), draft)
+        with announced("converting the weights"):
+            _write_weights(StoredTensors(folder), model, getattr(torch, dtype_name), draft)
         out.mkdir(exist_ok=True)
         # config.json goes last, so that half a folder never passes for a model.
         for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):

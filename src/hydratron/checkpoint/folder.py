@@ -17,6 +17,7 @@ import xxhash
 
 from hydratron.errors import UserError
 from hydratron.system import write_durably
+from hydratron.waiting import announced
 
 FORMAT_VERSION = 1
 STATE = "hydratron.json"
@@ -50,6 +51,8 @@ def find_checkpoint(path: Path) -> Path:
     if not path.is_dir():
         raise UserError(f"{path} is not a folder; name a run's folder or one of its checkpoints")
     if not (found := list_checkpoints(path / "checkpoints") or list_checkpoints(path)):
+        if runs := sorted(str(each.parent) for each in path.glob("*/checkpoints")):
+            raise UserError("\n  ".join([f"{path} holds runs, as a sweep does; name one of them:", *runs]))
         raise UserError(f"{path} holds no checkpoint; name a run's folder or one of its checkpoints")
     return found[0]
 
@@ -86,7 +89,7 @@ def find_damage(folder: Path, part: int = 0, parts: int = 1) -> str | None:
         except FileNotFoundError:
             return f"{name} is missing"
 
-    with ThreadPoolExecutor(8) as pool:
+    with announced(f"verifying {folder}"), ThreadPoolExecutor(8) as pool:
         return next(filter(None, pool.map(lambda entry: check(*entry), expected[part::parts])), None)
 
 

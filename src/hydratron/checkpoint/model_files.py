@@ -1,10 +1,15 @@
 """The files beside the weights that make a transformers folder. Every checkpoint carries them."""
 
 import json
+import logging
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+from hydratron.data.tokenizer import GENERIC_CLASSES
+
+log = logging.getLogger(__name__)
 
 
 def model_files(
@@ -21,18 +26,25 @@ def model_files(
         generation["eos_token_id"] = [token for token in dict.fromkeys(ends) if token is not None]
         generation.pop("_from_model_config", None)  # with it, transformers may prefer config.json
         files["generation_config.json"] = json.dumps(generation, indent=2).encode()
-    if tokenizer is not None:
-        with tempfile.TemporaryDirectory() as scratch:
-            tokenizer.save_pretrained(scratch)
-            saved = (path for path in Path(scratch).rglob("*") if path.is_file())
-            files |= {path.relative_to(scratch).as_posix(): path.read_bytes() for path in saved}
-        settings = json.loads(files["tokenizer_config.json"])
-        if settings.get("tokenizer_class") == "TokenizersBackend":  # transformers 4 knows only the older name
-            settings["tokenizer_class"] = "PreTrainedTokenizerFast"
-        if isinstance(settings.get("extra_special_tokens"), list):  # and reads this key as a mapping
-            settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
-        files["tokenizer_config.json"] = json.dumps(settings, indent=2).encode()
-    return files
+    return files if tokenizer is None else files | _tokenizer_files(tokenizer, config.model_type)
+
+
+def _tokenizer_files(tokenizer: Any, model_type: str) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as scratch:
+        tokenizer.save_pretrained(scratch)
+        saved = (path for path in Path(scratch).rglob("*") if path.is_file())
+        files = {path.relative_to(scratch).as_posix(): path.read_bytes() for path in saved}
+    settings = json.loads(files["tokenizer_config.json"])
+    if overruled := model_type == "qwen2" and not type(tokenizer).__name__.startswith("Qwen2"):
+        log.warning(
+            "transformers 5 gives every qwen2 model Qwen's way of splitting text, and this tokenizer has "
+            "its own. Load the export's tokenizer with PreTrainedTokenizerFast, not AutoTokenizer."
+        )
+    if overruled or settings.get("tokenizer_class") in GENERIC_CLASSES:
+        settings["tokenizer_class"] = GENERIC_CLASSES[0]
+    if isinstance(settings.get("extra_special_tokens"), list):  # transformers 4 reads this key as a mapping
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    return files | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}
 
 
 def _portable(config: Any) -> dict[str, Any]:

@@ -29,6 +29,7 @@ from hydratron.model.architecture import Architecture
 from hydratron.model.tensors import tensor_specs
 from hydratron.optim.slots import Slot
 from hydratron.system import write_durably
+from hydratron.waiting import announced
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +98,8 @@ class Saver:
     def wait(self) -> None:
         work, self._work = self._work, None
         if work:
-            work.result()
+            with announced("writing a checkpoint"):
+                work.result()
 
     def _then(self, action: Callable[[], None]) -> None:
         """Run after the earlier work, in a thread that, unlike an executor's, cannot hold up an exit."""

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from hydratron.checkpoint.folder import list_checkpoints
 from hydratron.config.schema import Config
 from hydratron.data import describe
 from hydratron.errors import UserError
@@ -12,14 +13,16 @@ PREVIEW = 300
 
 
 def run(run_dir: Path, step: int, full: bool) -> None:
-    starts = RunFolder(run_dir).read_record()["starts"]
+    folder = RunFolder(run_dir)
+    starts = folder.read_record()["starts"]
     if not starts:
         raise UserError(f"{run_dir} is not a run's folder: it has no run.json")
     start = next((start for start in reversed(starts) if start["step"] < step), starts[0])
     cfg = Config.model_validate(start["config"])
     if not start["step"] < step <= cfg.trainer.steps:
         raise UserError(f"this run has the steps {starts[0]['step'] + 1} to {cfg.trainer.steps}, not {step}")
-    parts = gather_ingredients(cfg, model_folder(cfg, run_dir))
+    newest = next(iter(list_checkpoints(folder.checkpoints)), None)
+    parts = gather_ingredients(cfg, model_folder(cfg, run_dir), newest)
     with parts.open_corpus(cfg) as corpus:
         stream = corpus.stream(cfg.trainer.global_batch)
         stream.load_state_dict(start["data"])

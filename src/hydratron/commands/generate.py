@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
 from hydratron.checkpoint.export import export
 from hydratron.checkpoint.folder import MODEL_FILES, find_checkpoint
+from hydratron.data import load_tokenizer
 from hydratron.errors import UserError
 
 
@@ -24,24 +25,18 @@ def run(run_dir: Path, prompt: str, max_tokens: int, temperature: float, seed: i
     logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
         export(checkpoint, Path(scratch))
-        tokenizer: Any = AutoTokenizer.from_pretrained(scratch)
+        tokenizer = load_tokenizer(scratch)
         model: Any = AutoModelForCausalLM.from_pretrained(scratch)
         model.to("cuda" if torch.cuda.is_available() else "cpu")
         chat = bool(tokenizer.chat_template) and not raw
         if chat:
             turn = [{"role": "user", "content": prompt}]
-            ids = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=True)[
-                "input_ids"
-            ]
+            ids = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=False)
         else:
             ids = tokenizer(prompt)["input_ids"] or [tokenizer.eos_token_id]
-        if (
-            not hasattr(model.config, "rope_parameters")
-            and len(ids) + max_tokens > model.config.max_position_embeddings
-        ):
-            raise UserError(
-                f"the model has {model.config.max_position_embeddings} positions; lower --max-tokens"
-            )
+        positions = model.config.max_position_embeddings
+        if not hasattr(model.config, "rope_parameters") and len(ids) + max_tokens > positions:
+            raise UserError(f"the model has {positions} positions; lower --max-tokens")
         inputs = torch.tensor([ids], device=model.device)
         sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
         torch.manual_seed(seed)

@@ -19,10 +19,7 @@ from hydratron.training.app import clean_errors, run_hydra
 def run() -> None:
     with clean_errors(), tempfile.TemporaryDirectory() as scratch:
         flags, rest = _parse(sys.argv[1:])
-        # Hydra makes a folder for any job, and wants its overrides side by side.
-        at = next((n for n, word in enumerate(rest) if "=" in word and not word.startswith("-")), len(rest))
-        ours = [f"hydra.run.dir='{scratch}'", "hydra.mode=RUN"]
-        sys.argv[1:] = [*rest[:at], *ours, *rest[at:]]
+        sys.argv[1:] = [*rest, f"hydra.run.dir='{scratch}'", "hydra.mode=RUN"]  # Hydra makes a job's folder
         run_hydra(lambda composed: plan(composed, flags))
 
 
@@ -51,6 +48,7 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     return flags, rest
 
 
+@clean_errors()  # before Hydra adds a line of its own
 def plan(composed: DictConfig, flags: argparse.Namespace) -> None:
     job, gpu = read_inputs(composed), find_gpu(flags.gpu or "")
     cfg, asked = job.cfg, job.cfg.distributed

@@ -21,6 +21,7 @@ CONF_DIR = Path(__file__).parent.parent / "conf"
 def register_defaults() -> None:
     """Make the schema's defaults the base of conf/config.yaml, so that every key can be overridden."""
     ConfigStore.instance().store(name="schema", node=Config().model_dump())
+    OmegaConf.register_new_resolver("with_home", lambda path: str(Path(str(path)).expanduser()), replace=True)
 
 
 def compose(overrides: Sequence[str] = ()) -> Config:
@@ -74,8 +75,16 @@ def explain(error: ValidationError, prefix: str = "") -> str:
 
 
 def unknown_key(key: str) -> str:
+    if key == "experiment":
+        return "write +experiment=NAME, and begin that file with the line `# @package _global_`"
+    return f"unknown key {key}.{nearest_key(key)}"
+
+
+def nearest_key(word: str) -> str:
+    """A question that suggests one, or nothing. People often leave out the section."""
     known = [name for name, _ in flatten(Config().model_dump())]
-    return f"unknown key {key}.{did_you_mean(key, known)}"
+    same_end = [name for name in known if name.split(".")[-1] == word.split(".")[-1]]
+    return f" Did you mean {' or '.join(same_end)}?" if same_end else did_you_mean(word, known)
 
 
 def did_you_mean(word: str, known: Sequence[str]) -> str:

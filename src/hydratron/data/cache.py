@@ -21,6 +21,7 @@ from hydratron.data.shard import Shard
 from hydratron.data.storage import key_of, lock, writing_in
 from hydratron.data.worker import Worker
 from hydratron.system import DRAFT
+from hydratron.waiting import announced
 
 _MAX_WORKERS = 16  # by default; the tokenizer has threads of its own
 _IDLE_SECONDS = 5.0  # after which a thread ends and its worker's memory is given back
@@ -75,7 +76,8 @@ class Cache:
 
     def get(self, job: Job) -> Entry:
         while (entry := read_entry(job)) is None:
-            self.request(job).result()
+            with announced(f"converting {job.shard.label} into the cache"):
+                self.request(job).result()
         return entry
 
     def close(self) -> None:

@@ -50,6 +50,9 @@ class Cursor:
         for _ in self._advance(count):
             pass
 
+    def wait_for_rows(self) -> None:
+        next(self._advance(1))  # which counts a row as taken only when it is asked for more
+
     def _permutation(self, size: int, *place: int) -> np.ndarray:
         order = np.arange(size, dtype=np.uint32)
         if self._shuffle:

@@ -3,7 +3,7 @@
 Paths are plain strings here: with thousands of shards, pathlib would take most of the start-up time.
 """
 
-# ruff: noqa: PTH100, PTH111, PTH112, PTH116, PTH118, PTH120, PTH123, PTH207
+# ruff: noqa: PTH100, PTH110, PTH111, PTH112, PTH116, PTH118, PTH120, PTH123, PTH207
 import glob
 import os
 import re
@@ -122,7 +122,15 @@ def _walk(folder: str) -> Iterator[str]:
     with _reaching(folder):
         found = [each for each in os.scandir(folder) if not each.name.startswith(".")]
     for each in found:
-        yield from _walk(each.path) if each.is_dir() else [each.path]
+        if not each.is_dir():
+            yield each.path
+        elif not _is_run(each.path):  # with data.path=. a run would find its own files when it goes on
+            yield from _walk(each.path)
+
+
+def _is_run(folder: str) -> bool:
+    has = {name: os.path.exists(os.path.join(folder, name)) for name in ("run.json", ".hydra", ".sweep")}
+    return has[".sweep"] or (has["run.json"] and has[".hydra"])
 
 
 def expand(pattern: str) -> list[str]:

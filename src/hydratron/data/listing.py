@@ -3,9 +3,9 @@
 import json
 import logging
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
-from hydratron.config.data import DataConfig, SourceConfig
+from hydratron.config.data import DataConfig, SourceConfig, SourceKind
 from hydratron.data import files
 from hydratron.data.demo import demo_files
 from hydratron.data.formats import format_of, formats, suffixes
@@ -23,6 +23,15 @@ class Split(NamedTuple):
     validation: list[Shard]
 
 
+def _reads(kind: str, name: str) -> str:
+    """The end of a message about a file that this kind of data does not read."""
+    if others := [other for other in get_args(SourceKind) if format_of(other, name)]:
+        fix = f"Choose data={' or data='.join(others)}"
+    else:
+        fix = "Convert it to one of those" + ", or rename it to .txt if it is plain text" * (kind == "text")
+    return f"data={kind} reads ({', '.join(suffixes(kind))}). {fix}."
+
+
 def _identify(kind: str, urls: list[str], found: list[Shard | None]) -> list[Shard]:
     """Give each file its format, and its index file if the format has one."""
     shards = []
@@ -31,10 +40,7 @@ def _identify(kind: str, urls: list[str], found: list[Shard | None]) -> list[Sha
             fix = "Restore it, or correct the meta JSON or data.root" if kind == "falcon" else "Restore it"
             raise UserError(f"{files.label_of(url)} is missing. {fix}.")
         if (name := format_of(kind, shard.label)) is None:
-            raise UserError(
-                f"{shard.label} is not a file that data={kind} reads ({', '.join(suffixes(kind))}). "
-                "Choose the kind of data that it holds, or correct its extension."
-            )
+            raise UserError(f"{shard.label} is not a file that {_reads(kind, shard.label)}")
         index = None
         if suffix := formats()[name].companion_suffix:
             ending = Path(shard.label).suffix
@@ -58,10 +64,10 @@ def _find(kind: str, path: str) -> list[Shard]:
             return _identify(kind, [name], [shard])
     everything = files.expand(url)
     if not (urls := [each for each in everything if format_of(kind, files.label_of(each))]):
-        raise UserError(
-            f"{label} does not exist, or holds no file that data={kind} reads "
-            f"({', '.join(suffixes(kind))}). Correct the path."
-        )
+        if not everything:
+            raise UserError(f"{label} does not exist, or is empty. Correct the path.")
+        other = files.label_of(everything[0])
+        raise UserError(f"{label} holds files such as {other}, but none that {_reads(kind, other)}")
     shards = _identify(kind, urls, files.look_up(urls))
     used = {*urls, *(shard.companion.url for shard in shards if shard.companion)}
     if others := [files.label_of(each) for each in everything if each not in used]:

@@ -67,11 +67,11 @@ class Source:
     def convert(self, shards: Iterable[Shard]) -> int:
         """Convert shards in parallel, and wait. Returns how many were not in the cache."""
         from rich.console import Console
-        from rich.progress import MofNCompleteColumn, Progress
+        from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
         jobs = {(job := self.job(shard)).folder: job for shard in shards}
         futures = [self._cache.request(job, hurry=True) for job in jobs.values() if read_footer(job) is None]
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
         quiet = not futures or os.environ.get("RANK", "0") != "0"
         with Progress(*columns, console=Console(stderr=True), disable=quiet) as progress:
             for future in progress.track(as_completed(futures), len(futures), description="Preparing shards"):

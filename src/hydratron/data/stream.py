@@ -58,6 +58,11 @@ class Stream:
         """Completed passes over the corpus; in a blend, over the source that is furthest behind."""
         return min(cursor.epoch for cursor in self._cursors.values())
 
+    def wait_for_rows(self) -> None:
+        """Convert and check the shards that come next."""
+        for cursor in self._cursors.values():
+            cursor.wait_for_rows()
+
     def __iter__(self) -> Self:
         return self
 

@@ -12,22 +12,26 @@ from hydratron.data.storage import atomic_write, cache_root, key_of
 from hydratron.data.template import TEMPLATE_FIX, Template
 from hydratron.errors import UserError
 
+GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")  # transformers 4 knows only the first
+
 
 def load_tokenizer(name: str, cache_dir: str | None = None) -> Any:
     """`name` is a hub id, a folder, or "demo" for a small byte-level BPE trained on the demo corpus."""
-    if name == "demo":
-        from transformers import PreTrainedTokenizerFast
+    from transformers import PreTrainedTokenizerFast
 
+    if name == "demo":
         path = demo_tokenizer_file(cache_root(cache_dir))
         return PreTrainedTokenizerFast(tokenizer_file=str(path), eos_token=END_OF_TEXT)
     from transformers import AutoTokenizer
 
     folder = Path(name).expanduser()
+    settings = folder / "tokenizer_config.json"
     fix = 'Set data.tokenizer to a hub id, a folder written by save_pretrained, or "demo".'
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            folder if folder.is_dir() else name, trust_remote_code=False
-        )
+        # AutoTokenizer may put the rules of the model's family in place of those in tokenizer.json.
+        declared = settings.exists() and json.loads(settings.read_bytes()).get("tokenizer_class")
+        loader: Any = PreTrainedTokenizerFast if declared in GENERIC_CLASSES else AutoTokenizer
+        tokenizer = loader.from_pretrained(folder if folder.is_dir() else name, trust_remote_code=False)
     except Exception as error:  # transformers, the hub client and tokenizers each have their own
         raise UserError(redact(f"The tokenizer {name} cannot be loaded. {fix} The cause: {error}")) from None
     # For a model's folder without tokenizer files, transformers makes up an empty tokenizer.

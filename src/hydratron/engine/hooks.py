@@ -70,5 +70,5 @@ def _read_settings(configs: Sequence[Any]) -> dict[str, bool]:
     message = f"{megatron_release()}: hook fallbacks: {', '.join(fallbacks) or 'none'}"
     if message not in _reported:
         _reported.add(message)
-        log.info(message)
+        log.debug(message)  # for train.log, not the console
     return settings

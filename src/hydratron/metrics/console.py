@@ -26,6 +26,7 @@ class ProgressBar:
         columns = BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
         self._progress = Progress(*columns, console=console, refresh_per_second=2)
         self._task = self._progress.add_task("", total=last_step, completed=first_step)
+        self._rate: list[str] = []
         self._progress.start()
 
     def advance_to(self, step: int) -> None:
@@ -35,8 +36,11 @@ class ProgressBar:
         """On a terminal the bar carries the training loss, and only evaluations get a line."""
         parts = []
         if "train/loss" in row:
-            parts.append(f"loss {row['train/loss']:.4f}  {row['perf/tokens_per_s']:,.0f} tokens/s")
-            self._progress.update(self._task, description=parts[0])
+            if "val/loss" not in row:  # such a row's rate includes the evaluation
+                self._rate = [f"{row['perf/tokens_per_s']:,.0f} tokens/s"]
+            parts += [f"loss {row['train/loss']:.4f}", *self._rate]
+            parts += [f"epoch {row['data/epoch']} done"] if row["data/epoch"] else []
+            self._progress.update(self._task, description="  ".join(parts))
         if "val/loss" in row:
             parts.append(
                 f"val loss {row['val/loss']:.4f} (perplexity {math.exp(min(row['val/loss'], 50)):,.1f})"

@@ -13,6 +13,7 @@ from typing import Any
 from hydratron.config.data import redact
 from hydratron.config.schema import WandbConfig
 from hydratron.metrics.wandb_account import has_credentials, own_mode, own_project, own_settings
+from hydratron.waiting import announced
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,8 @@ class WandbSink:
         if self._thread.is_alive():
             self._exit_code = int(failed)
             self._rows.put(None)
-            self._thread.join(3 if failed else UPLOAD_SECONDS + 20)
+            with announced("waiting for wandb to finish"):
+                self._thread.join(2 if failed else UPLOAD_SECONDS + 20)
 
     def _work(self) -> None:
         # Twice, as a scheduler's SIGTERM also ends wandb's service, while the run still has a step to log.

@@ -1,6 +1,7 @@
 """From the `model` section of the config to a checked transformers config, for presets and the hub alike."""
 
 import json
+import os
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -54,15 +55,19 @@ def preset_shape(cfg: ModelConfig) -> Shape | None:
 
 def fetch(path: str, patterns: list[str]) -> Path:
     """A model's folder. From the hub, only the top-level files that match are downloaded."""
+    if Path(path, "checkpoints").is_dir() and not Path(path, "config.json").exists():
+        raise UserError(f"model.path={path} is a run. Name what `hydratron export` makes of it.")
     if Path(path).is_dir():
         return Path(path)
     if Path(path).exists() or path.startswith(("/", ".", "~")) or path.count("/") > 1:
         raise UserError(f"model.path={path} is not a folder; name the one that holds config.json")
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
     from huggingface_hub.utils import disable_progress_bars
 
     try:
-        with disable_progress_bars() if patterns is SMALL_FILES else nullcontext():
+        cached = isinstance(try_to_load_from_cache(path, "model.safetensors"), str)
+        quiet = patterns is SMALL_FILES or cached or os.environ.get("LOCAL_RANK", "0") != "0"
+        with disable_progress_bars() if quiet else nullcontext():
             return Path(snapshot_download(path, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # the hub's client raises many kinds, with no common base
         reason = str(error).strip().splitlines()[0]

@@ -21,7 +21,7 @@ from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCP
 from hydratron.errors import UserError
 from hydratron.training.stopping import StopRequest
 
-Diagnose = Callable[[dict[int, int]], Exception]
+Diagnose = Callable[[dict[int, int]], BaseException]
 
 
 class _OnlyNode(StaticTCPRendezvous):
@@ -39,7 +39,7 @@ class _Agent(LocalElasticAgent):
         super().__init__(spec, DefaultLogsSpecs(str(scratch)), start_method="forkserver")
         self._stop, self._diagnose, self._forwarded = stop, diagnose, False
         self.ranks: dict[int, Any] = {}
-        self.failure: Exception | None = None
+        self.failure: BaseException | None = None
 
     def _start_workers(self, worker_group: Any) -> dict[int, Any]:
         pids = super()._start_workers(worker_group)
@@ -51,11 +51,12 @@ class _Agent(LocalElasticAgent):
     def _monitor_workers(self, worker_group: Any) -> Any:
         if self._stop.reason and not self._forwarded:
             self._forwarded = True
-            self.send(signal.SIGUSR1)  # never SIGINT: a rank may have had that one from the terminal too
+            # Never SIGINT: a rank may have had that one from the terminal too.
+            self.send(signal.SIGUSR1 if self._stop.reason == signal.SIGINT else self._stop.reason)
         if failed := {rank: process.exitcode for rank, process in self.ranks.items() if process.exitcode}:
             self.send(signal.SIGKILL)  # the agent's SIGTERM would ask them to save, which they cannot
             self.failure = self._diagnose(failed)
-            if isinstance(self.failure, UserError) or self._stop.reason:
+            if isinstance(self.failure, UserError | KeyboardInterrupt) or self._stop.reason:
                 self._remaining_restarts = 0  # it would only happen again
             elif self._remaining_restarts:
                 print(f"{self.failure}\nrestarting from the last checkpoint", file=sys.stderr, flush=True)
@@ -89,6 +90,7 @@ def run_agent(
         monitor_interval=0.05,
     )
     agent = _Agent(spec, scratch, stop, diagnose)
+    stop.waits_for_step = stop.has_ranks = True
     # Off the main thread, the agent leaves the signal handlers alone.
     with ThreadPoolExecutor(1) as thread:
         try:

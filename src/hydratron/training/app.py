@@ -13,6 +13,7 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
+from hydratron.config.arguments import for_hydra
 from hydratron.config.compose import CONF_DIR, register_defaults, validate
 from hydratron.config.data import redact
 from hydratron.errors import UserError
@@ -36,6 +37,7 @@ def run_hydra(task: Callable[[DictConfig], Any]) -> None:
     register_defaults()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # leaves the reporting of errors to us
     with clean_errors(), sweep.supervised():
+        sys.argv[1:] = for_hydra(sys.argv[1:])
         hydra.main(config_path=str(CONF_DIR), config_name="config", version_base="1.3")(task)()
 
 

@@ -18,20 +18,23 @@ from hydratron.training.learner import Learner
 from hydratron.training.monitor import Progress
 from hydratron.training.resume import check_same_model
 from hydratron.training.run_folder import RunFolder
+from hydratron.training.sweep_names import is_operational
 
 log = logging.getLogger(__name__)
 
 
-def already_done(cfg: Config, progress: Progress, run_dir: Path) -> Outcome | None:
-    if finished := progress.step >= cfg.trainer.steps:
-        length = "trainer.epochs" if cfg.trainer.epochs else "trainer.steps"
-        log.info("%s is already finished, at step %d. Raise %s to go on.", run_dir, progress.step, length)
-    elif progress.step >= (cfg.trainer.stop_at or cfg.trainer.steps):
-        log.info(
-            "%s is at step %d already. Raise or remove trainer.stop_at to go on.", run_dir, progress.step
-        )
+def already_done(job: Job, progress: Progress, changes: dict[str, str]) -> Outcome | None:
+    trainer, step = job.cfg.trainer, progress.step
+    if finished := step >= trainer.steps:
+        length = "trainer.epochs" if trainer.epochs else "trainer.steps"
+        advice = "" if job.group else f" Raise {length} to go on."  # in a sweep that would make a new job
+        log.info("%s is already finished, at step %d.%s", job.run_dir, step, advice)
+    elif step >= (trainer.stop_at or trainer.steps):
+        log.info("%s is at step %d already. Raise or remove trainer.stop_at to go on.", job.run_dir, step)
     else:
         return None
+    if unused := [key for key in changes if not is_operational(key)]:
+        log.warning("Nothing was trained with the new %s. For that, name a new run_dir.", ", ".join(unused))
     return Outcome(progress.step, progress.val_loss, finished)
 
 

@@ -63,14 +63,14 @@ class _Failures:
 
     def report(self, error: BaseException) -> None:
         rank = os.environ["RANK"]
-        if isinstance(error, UserError):
-            summary: Exception = UserError(str(error))
+        if isinstance(error, UserError | KeyboardInterrupt):
+            summary: BaseException = type(error)(str(error))
         else:
             summary = RankFailed(f"rank {rank} failed:\n{traceback.format_exc().rstrip()}")
         (draft := self._scratch / f"draft-{rank}").write_bytes(pickle.dumps(summary))
         draft.rename(self._scratch / f"failure-{time.monotonic_ns():030d}")
 
-    def first(self, exit_codes: dict[int, int]) -> Exception:
+    def first(self, exit_codes: dict[int, int]) -> BaseException:
         """The cause: later errors only say that a peer went away."""
         files = sorted(self._scratch.glob("failure-*"))
         reported = [pickle.loads(path.read_bytes()) for path in files]

@@ -6,11 +6,10 @@ from typing import Any
 
 from hydratron.checkpoint.folder import MODEL_FILES, list_checkpoints
 from hydratron.config.schema import Config
-from hydratron.data import Corpus, load_tokenizer, needs_tokenizer
+from hydratron.data import Corpus
 from hydratron.errors import UserError
 from hydratron.model.description import SMALL_FILES, Description, describe, fetch
-
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+from hydratron.training.tokenizer_choice import choose_tokenizer
 
 
 @dataclass(frozen=True)
@@ -49,16 +48,8 @@ def model_folder(cfg: Config, run_dir: Path | None = None) -> Path | None:
         raise
 
 
-def gather_ingredients(cfg: Config, source: Path | None) -> Ingredients:
-    name = cfg.data.tokenizer
-    if name is None and source and any((source / file).exists() for file in _TOKENIZER_FILES):
-        name = str(source)
-    if name is None and needs_tokenizer(cfg.data) and not (name := cfg.model.tokenizer):
-        raise UserError(
-            f"text needs a tokenizer, and {cfg.model.path or 'the model'} has none; set data.tokenizer"
-        )
-    tokenizer = load_tokenizer(name, cfg.data.cache_dir) if name else None
-
+def gather_ingredients(cfg: Config, source: Path | None, checkpoint: Path | None = None) -> Ingredients:
+    tokenizer = choose_tokenizer(cfg, source, checkpoint)
     ids = max(tokenizer.get_vocab().values()) + 1 if tokenizer else 0
     vocab = cfg.model.vocab_size
     if source is None:

@@ -17,6 +17,8 @@ from hydratron.training.monitor import Workload
 
 log = logging.getLogger(__name__)
 
+FEW_STEPS = 10
+
 
 def introduce(
     job: Job, parts: Ingredients, layout: Layout, learner: Learner, seq_len: int, ranks: Ranks
@@ -31,6 +33,13 @@ def introduce(
     )
     if unused := dropout_fields(parts.model.config):
         log.info("training without dropout, which would depend on the layout (%s)", ", ".join(unused))
+    if cfg.trainer.epochs and cfg.trainer.steps < FEW_STEPS:
+        log.warning(
+            f"{cfg.trainer.epochs:g} epoch(s) of this data make only {cfg.trainer.steps} update(s), "
+            "too few to learn much. Lower data.seq_len or trainer.global_batch, or raise trainer.epochs."
+        )
+    if cfg.optim.warmup > cfg.trainer.steps > 0:
+        log.warning(f"optim.warmup={cfg.optim.warmup:g} outlasts the run, which never reaches optim.lr")
 
 
 def workload(cfg: Config, parts: Ingredients, seq_len: int, precision: str, device: torch.device) -> Workload:

@@ -30,9 +30,10 @@ from hydratron.training.learner import Learner
 from hydratron.training.logs import logging_as
 from hydratron.training.loop import Loop
 from hydratron.training.monitor import Monitor, Progress
-from hydratron.training.resume import check_continuation
+from hydratron.training.resume import check_continuation, log_changes, recalling_last_start
 from hydratron.training.run_folder import RunFolder
 from hydratron.training.stopping import StopRequest, watchdog
+from hydratron.waiting import announced
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,8 @@ def train(job: Job, ranks: Ranks, stop: StopRequest) -> Outcome:
         open_log = stack.enter_context(logging_as(ranks.rank))
         try:
             ranks.from_first(lambda: stack.enter_context(RunFolder(job.run_dir).locked()))
-            loop = _build(job, ranks, stop, stack, open_log)
+            with recalling_last_start(job):
+                loop = _build(job, ranks, stop, stack, open_log)
             return loop if isinstance(loop, Outcome) else _fit(loop)
         except Exception as error:
             log.debug("failed: %s", error if isinstance(error, UserError) else traceback.format_exc())
@@ -65,15 +67,15 @@ def _build(
     record = ranks.from_first(folder.read_record)
     checkpoint, damaged = newest_sound(folder.checkpoints, ranks)
     state = folders.read_state(checkpoint) if checkpoint else None
-    parts = gather_ingredients(cfg, model_folder(cfg, job.run_dir))
+    parts = gather_ingredients(cfg, model_folder(cfg, job.run_dir), checkpoint)
     corpus = stack.enter_context(parts.open_corpus(cfg))
     progress = Progress(**state["progress"]) if state else Progress()
     if cfg.trainer.epochs:
         left = cfg.trainer.steps_for(corpus.epoch_rows(), progress.tokens // corpus.seq_len)
         cfg = cfg.with_trainer(steps=progress.step + left)
         job = replace(job, cfg=cfg)
-    changes = check_continuation(state, cfg, parts.model.identity()) if state else []
-    if state and (outcome := already_done(cfg, progress, job.run_dir)):
+    changes = check_continuation(state, cfg, parts.model.identity()) if state else {}
+    if state and (outcome := already_done(job, progress, changes)):
         return outcome
 
     layout = choose_layout(cfg, parts.model.shape, ranks.world, corpus.seq_len)
@@ -81,6 +83,8 @@ def _build(
     stream = corpus.stream(cfg.trainer.global_batch, mpu.get_data_parallel_rank(), layout.dp)
     if state:
         stream.load_state_dict(state["data"])
+    if cfg.trainer.steps:
+        stream.wait_for_rows()
     next(corpus.validation(1), None)  # a bad validation file should not wait for the first evaluation
     clock = CudaClock() if ranks.device.type == "cuda" else HostClock()
     timers = Timers(cfg.timers.level, clock, sections=cfg.timers.sections and ranks.rank == 0)
@@ -89,9 +93,10 @@ def _build(
     if checkpoint and state:
         load(checkpoint, learner.optimizer.slots, with_moments=progress.step > 0)
         learner.optimizer.guard.load_state_dict(state["guard"])
-        log.info("\n  changed ".join([f"continuing from {checkpoint.name}", *changes]))
+        log_changes(checkpoint, changes)
     else:
-        set_first_weights(cfg, parts, learner, ranks)
+        with announced("setting the first weights"):
+            set_first_weights(cfg, parts, learner, ranks)
 
     start = {"step": progress.step, "config": cfg.stored(), "data": stream.state_dict()}
     resumed_step = progress.step if state else None
@@ -114,6 +119,7 @@ def _build(
 
 
 def _fit(loop: Loop) -> Outcome:
+    loop.stop.waits_for_step = True
     with watchdog(loop.timers, loop.job.cfg.distributed.timeout, loop.ranks.rank):
         try:
             return loop.fit()

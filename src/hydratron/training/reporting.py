@@ -8,8 +8,9 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hydra.errors import HydraException
+from hydra.errors import HydraException, OverrideParseException
 from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
 
 from hydratron.config.compose import unknown_key
 from hydratron.config.data import redact
@@ -18,6 +19,7 @@ from hydratron.training.job import RankFailed
 from hydratron.training.stopping import exit_now
 
 EXTRAS = {"hydra/launcher/submitit": "slurm", "hydra/sweeper/optuna": "optuna", "sweeper/sampler": "optuna"}
+QUOTING = "An override is key=value, with no spaces. Quote a value with odd characters twice: key=\"'a=b'\""
 
 
 class RedactingFormatter(logging.Formatter):
@@ -33,7 +35,7 @@ def clean_errors() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        print("interrupted; the last checkpoint is intact", file=sys.stderr)
+        print("interrupted; whatever was saved before is intact", file=sys.stderr)
         exit_now(130)
     except Exception as error:
         report(error)
@@ -44,9 +46,15 @@ def clean_errors() -> Iterator[None]:
 
 def report(error: Exception) -> str:
     """Print the error, and return what was said about it."""
-    if isinstance(error, HydraException | OmegaConfBaseException):
+    if isinstance(error, OverrideParseException):
+        message = f"Hydra cannot read {error.override!r}. {QUOTING}"
+    elif isinstance(error, YAMLError):
+        message = f"a config file is not valid YAML: {error}"
+    elif isinstance(error, HydraException | OmegaConfBaseException):
         message = _hydra_message(str(error))
-    elif isinstance(error, UserError | RankFailed | FileExistsError | PermissionError):
+    elif isinstance(error, FileExistsError | NotADirectoryError):
+        message = f"{error.filename} must be a folder, but a file is in the way; choose another name"
+    elif isinstance(error, UserError | RankFailed | PermissionError):
         message = str(error)
     else:
         message = "".join(traceback.format_exception(error)).rstrip()

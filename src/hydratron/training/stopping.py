@@ -23,18 +23,23 @@ STUCK = 124  # an exit status, as the `timeout` command's
 class StopRequest:
     def __init__(self) -> None:
         self.reason = 0
-        self._interrupts = 0
+        self.waits_for_step = False  # until training begins there is nothing to save
+        self.has_ranks = False  # in a launcher, which leaves the talking to them
+        self._interrupted = False
 
     def _on_signal(self, number: int, _: Any) -> None:
-        self._interrupts += number == signal.SIGINT
-        if self._interrupts > 1:
-            raise KeyboardInterrupt
-        self.reason = number
+        if number == signal.SIGINT:
+            if self._interrupted or not self.waits_for_step:
+                raise KeyboardInterrupt
+            self._interrupted = True
+            if os.environ.get("RANK", "0") == "0" and not self.has_ranks:
+                os.write(2, b"\nfinishing the step and saving it; Ctrl-C again stops at once\n")
+        self.reason = self.reason or number
 
 
 @contextmanager
 def catching_signals() -> Iterator[StopRequest]:
-    """A signal only asks to stop. A second Ctrl-C stops at once."""
+    """A signal only asks to stop. Ctrl-C stops at once before the first step, and the second time."""
     request = StopRequest()
     before = {number: signal.signal(number, request._on_signal) for number in STOP_SIGNALS}
     mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # a rank starts with them held back
@@ -54,7 +59,9 @@ def exit_now(status: int) -> NoReturn:
 
 
 def reason_name(reason: int) -> str:
-    return "trainer.time_limit" if reason == TIME_LIMIT else signal.Signals(reason).name
+    return {TIME_LIMIT: "trainer.time_limit", signal.SIGINT: "Ctrl-C"}.get(reason) or signal.Signals(
+        reason
+    ).name
 
 
 @contextmanager

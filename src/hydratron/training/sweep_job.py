@@ -29,6 +29,9 @@ def run(make_job: Callable[[], Job], run_dir: Path, overrides: list[str]) -> flo
             slurm.export_ranks()
             _write(sweep, record)
             record, interrupted = _train(sweep, make_job(), record, stop)
+        except KeyboardInterrupt:
+            sweep.stopping = True
+            raise
         except Exception as error:
             record, interrupted = replace(record, status="failed", error=report(error)), False
         _write(sweep, record)

@@ -46,17 +46,17 @@ def folder_name(settings: Settings, swept: Collection[str], earlier: Iterable[Re
         if all(record.settings.get(key) == settings.get(key) for key in {*swept, *record.swept}):
             return record.folder
     varied = {*swept, *(key for record in relatives for key in record.swept)}
-    named = sorted((core | {key: settings.get(key, "") for key in varied if _operational(key)}).items())
+    named = sorted((core | {key: settings.get(key, "") for key in varied if is_operational(key)}).items())
     digest = hashlib.sha256(json.dumps(named).encode()).hexdigest()[:10]
     return f"{_label(named) or 'job'}-{digest}"
 
 
-def _operational(key: str) -> bool:
+def is_operational(key: str) -> bool:
     return bool(OPERATIONAL.fullmatch(key.lstrip("~")))
 
 
 def _core(settings: Settings) -> dict[str, str]:
-    return {key: value for key, value in settings.items() if not _operational(key)}
+    return {key: value for key, value in settings.items() if not is_operational(key)}
 
 
 def _label(settings: Iterable[tuple[str, str]]) -> str:
