@@ -1,8 +1,8 @@
 """Measures the data stream on Falcon shards of made-up tokens.
 
-    python benchmarks/data_stream.py                      # everything; about 2 GB of temporary files
-    python benchmarks/data_stream.py throughput --peer-python /path/to/python/with/litdata
-    python benchmarks/data_stream.py --scale 0.05         # a quick check that it works
+    python -m benchmarks.data_stream                      # everything; about 2 GB of temporary files
+    python -m benchmarks.data_stream throughput --peer-python /path/to/python/with/litdata
+    python -m benchmarks.data_stream --scale 0.05         # a quick check that it works
 
 Every measurement runs in a process of its own, with the files in the page cache. Imports are not timed.
 Hydratron's clock starts before the corpus is listed, and covers worker start-up, conversion, shuffling,

@@ -1,6 +1,6 @@
 """Time `hydratron report` on a large made-up sweep, and Chromium on the page that it writes.
 
-python benchmarks/report_size.py            # 20 runs of 100,000 logged steps: 3.5 GB of scratch files
+python -m benchmarks.report_size            # 20 runs of 100,000 logged steps: 3.5 GB of scratch files
 """
 
 import argparse

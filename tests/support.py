@@ -59,8 +59,8 @@ def train(run_dir, *overrides):
     return read_metrics(run_dir)
 
 
-def read_metrics(run_dir):
-    path = Path(run_dir, "metrics.jsonl")
+def read_metrics(run_dir, name="metrics.jsonl"):
+    path = Path(run_dir, name)
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import (
     QUIET,
+    SMALL_MODEL,
     assert_same_numbers,
     command,
     layout,
@@ -49,6 +50,13 @@ def test_the_cuda_branches_give_the_same_numbers(family, precision, ranks, hf_fo
     rows = read_metrics(tmp_path / "gpu")
     assert_same_numbers(rows, train(tmp_path / "cpu", *run), 1e-4 if precision == "fp32" else 5e-2)
     assert rows[-1]["perf/mfu"] > 0 and rows[-1]["time/backward"] > 0
+
+
+def test_isolated_documents_give_the_same_numbers(tmp_path):
+    run = [*SMALL_MODEL[1:], "data.isolate_documents=true", "trainer.steps=2", "trainer.eval_batches=1"]
+    status, output = simulate(tmp_path, *run)
+    assert status == 0, output
+    assert_same_numbers(read_metrics(tmp_path / "gpu"), train(tmp_path / "cpu", *run))
 
 
 def test_an_expert_without_tokens_gets_no_gradient(small, tmp_path):

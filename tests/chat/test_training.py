@@ -105,6 +105,25 @@ def test_the_export_carries_the_template_and_batch_shows_the_replies(data, hf_fo
     assert sorted(map(int, re.findall(r"train.jsonl, line (\d+)", shown))) == list(range(1, len(TRAIN) + 1))
 
 
+def test_the_stop_token_outlasts_a_pause_of_the_conversations(data, hf_folder, tmp_path):
+    (tmp_path / "text.txt").write_text("abcdef" * 100)
+    own = ("data=", "data.path=", "data.val_path=")
+    chats = next(each for each in data if each.startswith("data.path=")).removeprefix("data.")
+    run = [
+        "model=hf",
+        f"model.path={hf_folder('llama')}",
+        *(each for each in data if not each.startswith(own)),
+    ]
+    run += ["data=blend", "+data.sources.chats.kind=chat", f"+data.sources.chats.{chats}"]
+    run.append(f"+data.sources.text={{kind: text, path: {tmp_path}/text.txt}}")
+    stored = []
+    for steps in 1, 2:
+        train(tmp_path / "run", *run, f"trainer.steps={steps}", f"+data.sources.chats.weight={2 - steps}")
+        stored.append(tmp_path / f"run/checkpoints/step_0000000{steps}/hf/generation_config.json")
+    first, second = (json.loads(path.read_text())["eos_token_id"] for path in stored)
+    assert second == first and letter_tokenizer().convert_tokens_to_ids("<end>") in first
+
+
 def test_prepare_reports_the_conversations_that_are_too_long(data, tmp_path):
     status, output = hydratron("prepare", *data, "data.seq_len=20", cwd=tmp_path)
     long = sum(len(by_hand(letter_tokenizer(), messages)[0]) > 20 for messages in TRAIN)

@@ -2,6 +2,7 @@
 
 format_1/run was saved at step 2 by two ranks with `zero`, on megatron-core 0.16.1, and uninterrupted.jsonl
 holds all four steps of the same config. format_1/prepared is the cache entry of format_1/corpus/00.pkl.
+format_1/sweep holds the record of one job of `-m +experiment=tiny trainer.steps=2 optim.lr=1e-3,3e-3`.
 """
 
 import pickle
@@ -14,8 +15,9 @@ from transformers import AutoModelForCausalLM
 from hydratron.checkpoint.export import export
 from hydratron.data.entry import read_entry
 from hydratron.data.formats import Job
-from hydratron.metrics.jsonl import read_rows
-from tests.support import assert_same_numbers, reference_loss, train
+from hydratron.training.sweep_folder import SweepFolder
+from hydratron.training.sweep_names import folder_name
+from tests.support import assert_same_numbers, read_metrics, reference_loss, train
 
 FIXTURES = Path(__file__).parent.parent / "fixtures/format_1"
 SETTINGS = """data=falcon model.vocab_size=257 model.config.hidden_size=8 model.config.intermediate_size=16
@@ -28,14 +30,20 @@ def test_a_stored_run_continues(tmp_path):
     run_dir = shutil.copytree(FIXTURES / "run", tmp_path / "run")
     rows = train(run_dir, *SETTINGS.split(), f"data.path={FIXTURES / 'corpus/meta.json'}")
     assert "continuing from step_00000002" in (run_dir / "train.log").read_text()
-    assert_same_numbers(rows, list(read_rows(FIXTURES / "uninterrupted.jsonl")))
+    assert_same_numbers(rows, read_metrics(FIXTURES, "uninterrupted.jsonl"))
 
 
 def test_a_stored_checkpoint_exports(tmp_path):
     export(FIXTURES / "run", tmp_path)
     rows = [np.trim_zeros(row, "b") for row in pickle.loads((FIXTURES / "corpus/03.pkl").read_bytes())]
-    logged = list(read_rows(FIXTURES / "run/metrics.jsonl"))[-1]["val/loss"]
+    logged = read_metrics(FIXTURES / "run")[-1]["val/loss"]
     assert abs(reference_loss(AutoModelForCausalLM.from_pretrained(tmp_path), rows).item() - logged) < 1e-5
+
+
+def test_a_stored_sweep_finds_its_job_again():
+    (record,) = SweepFolder(FIXTURES / "sweep").records()
+    assert (record.title, record.status, record.step) == ("optim.lr=0.001", "finished", 2)
+    assert folder_name(record.settings, record.swept) == record.folder
 
 
 def test_a_prepared_shard_opens():

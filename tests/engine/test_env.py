@@ -10,6 +10,7 @@ from torch.distributed.checkpoint import FileSystemReader
 
 from hydratron.engine import cpu
 from hydratron.engine.env import init_env
+from hydratron.engine.releases import megatron_release
 from tests.support import QUIET, command
 
 
@@ -63,10 +64,16 @@ def test_no_cpu_support_is_installed_beside_cuda(monkeypatch):
         assert torch.zeros(1).type() == "torch.FloatTensor"
 
 
-def test_transformer_engine_and_apex_are_not_picked_up(small, tmp_path):
+@pytest.fixture
+def broken_libraries(tmp_path):
+    """The variables of a machine that has them installed, and no driver."""
     for name in "transformer_engine", "apex", "amp_C":
         (tmp_path / f"{name}.py").write_text("raise OSError('libcuda.so.1: cannot open shared object file')")
-    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path]), "NVTE_FUSED_ATTN": "0"}
+    return {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+
+
+def test_transformer_engine_and_apex_are_not_picked_up(broken_libraries, small, tmp_path):
+    env = broken_libraries | {"NVTE_FUSED_ATTN": "0"}
     status, output = command(*QUIET, *small, "distributed.zero=true", f"run_dir={tmp_path / 'run'}", env=env)
     assert status == 0, output
 
@@ -85,6 +92,18 @@ def test_tensors_must_still_claim_cuda():
     inner = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
     with pytest.raises(TypeError, match=r"torch\.cuda\.FloatTensor"):
         optimizer.Float16OptimizerWithFloat16Params(inner, OptimizerConfig(bf16=True), None, None)
+
+
+def test_the_optional_libraries_must_still_be_hidden(broken_libraries):
+    code = "from hydratron.engine import env; env.optional.hide_libraries = list; env.import_megatron()"
+    status, output = command(launcher=["-c"], script=code, env=broken_libraries)
+    assert status == 1 and "libcuda.so.1" in output
+
+
+@pytest.mark.skipif(hasattr(torch.jit, "script"), reason="this torch has torch.jit.script")
+def test_only_releases_before_0_21_need_torch_jit_script():
+    _, output = command(launcher=["-c"], script="import megatron.core.models.gpt")
+    assert ("no attribute 'script'" in output) == ("0.21" not in megatron_release()), output
 
 
 def test_the_stock_reader_is_still_serial(tmp_path, monkeypatch):

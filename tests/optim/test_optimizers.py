@@ -14,9 +14,8 @@ from tests.support import awkward_model, exported, reference_loss, train
 RATE, DECAY, EPS = 0.01, 0.3, 1e-4
 
 
-@pytest.mark.parametrize(
-    ("optim", "tolerance"), [("adamw", 1e-5), ("muon", 1e-3)]
-)  # torch's Muon works in bf16
+# torch's Muon works in bf16.
+@pytest.mark.parametrize(("optim", "tolerance"), [("adamw", 1e-5), ("muon", 1e-3)])
 def test_three_steps_match_torch(optim, tolerance, hf_folder, corpus, tmp_path):
     settings = f"lr={RATE} weight_decay={DECAY} eps={EPS} warmup=0 final_lr_ratio=1 clip=0.2".split()
     run = [

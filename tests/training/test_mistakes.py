@@ -71,7 +71,7 @@ def test_a_run_that_can_hardly_learn_says_so(settings, warning, corpus, tmp_path
 def test_a_finished_run_names_the_changes_that_it_did_not_use(small, tmp_path, capsys):
     train(tmp_path, *small)
     train(tmp_path, *small, "optim.lr=0.5", "trainer.log_every=2")
-    assert "Nothing was trained with the new optim.lr. For" in capsys.readouterr().out
+    assert "Nothing was trained with the new optim.lr." in capsys.readouterr().out
 
 
 def test_a_run_or_a_sweep_in_the_wrong_place_is_recognised(small, corpus, tmp_path):

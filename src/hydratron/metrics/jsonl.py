@@ -11,10 +11,6 @@ from typing import Any
 Row = dict[str, Any]
 
 
-def read_rows(path: Path) -> Iterator[Row]:
-    return (row for row, _ in _rows_and_ends(path))
-
-
 def rewind(path: Path, last_step: int | None) -> Row | None:
     """Drop the rows that a resumed run will log again, and return the last row that the file held."""
     keep, row = 0, None

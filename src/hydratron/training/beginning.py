@@ -1,75 +1,118 @@
-"""Where a start begins: nowhere if the run is done, else with its first weights and its folder in order."""
+"""Where a start begins: what its folder holds, whether anything is left to do, and with which weights."""
 
 import logging
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from hydratron.checkpoint import folder as folders
-from hydratron.checkpoint.load import damage, load
-from hydratron.config.schema import Config
+from hydratron.checkpoint.load import damage, load, newest_sound
+from hydratron.data import Corpus, Stream
 from hydratron.engine.ranks import Ranks
 from hydratron.errors import UserError
 from hydratron.metrics import jsonl
 from hydratron.model.description import fetch
 from hydratron.model.weights import WEIGHT_FILES, pretrained_weights, random_weights
-from hydratron.training.ingredients import Ingredients
+from hydratron.optim.optimizer import Optimizer
+from hydratron.training.ingredients import Ingredients, gather_ingredients, model_folder
 from hydratron.training.job import Job, Outcome
-from hydratron.training.learner import Learner
 from hydratron.training.monitor import Progress
-from hydratron.training.resume import check_same_model
+from hydratron.training.resume import check_continuation, check_same_model, log_changes
 from hydratron.training.run_folder import RunFolder
 from hydratron.training.sweep_names import is_operational
+from hydratron.waiting import announced
 
 log = logging.getLogger(__name__)
 
 
-def already_done(job: Job, progress: Progress, changes: dict[str, str]) -> Outcome | None:
-    trainer, step = job.cfg.trainer, progress.step
+@dataclass(frozen=True)
+class Start:
+    job: Job  # with trainer.epochs turned into steps
+    parts: Ingredients
+    corpus: Corpus
+    progress: Progress
+    record: dict[str, Any]  # run.json
+    checkpoint: Path | None
+    state: dict[str, Any]  # the checkpoint's; empty without one
+    changes: dict[str, str]  # of the config, since then
+    damaged: dict[Path, str]  # newer checkpoints, and what is wrong with them
+
+
+def find_start(job: Job, ranks: Ranks, stack: ExitStack) -> Start:
+    cfg, folder = job.cfg, RunFolder(job.run_dir)
+    record = ranks.from_first(folder.read_record)
+    checkpoint, damaged = newest_sound(folder.checkpoints, ranks)
+    state = folders.read_state(checkpoint) if checkpoint else {}
+    progress = Progress(**state.get("progress", {}))
+    parts = gather_ingredients(cfg, model_folder(cfg, job.run_dir), checkpoint)
+    corpus = stack.enter_context(parts.open_corpus(cfg))
+    if cfg.trainer.epochs:
+        left = cfg.trainer.steps_for(corpus.epoch_rows(), progress.tokens // corpus.seq_len)
+        cfg = cfg.with_trainer(steps=progress.step + left)
+    changes = check_continuation(state, cfg, parts.model.identity()) if state else {}
+    return Start(replace(job, cfg=cfg), parts, corpus, progress, record, checkpoint, state, changes, damaged)
+
+
+def already_done(start: Start) -> Outcome | None:
+    job, trainer, step = start.job, start.job.cfg.trainer, start.progress.step
+    if not start.checkpoint or step < min(trainer.steps, trainer.stop_at or trainer.steps):
+        return None
     if finished := step >= trainer.steps:
         length = "trainer.epochs" if trainer.epochs else "trainer.steps"
         advice = "" if job.group else f" Raise {length} to go on."  # in a sweep that would make a new job
         log.info("%s is already finished, at step %d.%s", job.run_dir, step, advice)
-    elif step >= (trainer.stop_at or trainer.steps):
-        log.info("%s is at step %d already. Raise or remove trainer.stop_at to go on.", job.run_dir, step)
     else:
-        return None
-    if unused := [key for key in changes if not is_operational(key)]:
-        log.warning("Nothing was trained with the new %s. For that, name a new run_dir.", ", ".join(unused))
-    return Outcome(progress.step, progress.val_loss, finished)
+        log.info("%s is at step %d already. Raise or remove trainer.stop_at to go on.", job.run_dir, step)
+    if unused := [key for key in start.changes if not is_operational(key)]:
+        log.warning("Nothing was trained with the new %s.", ", ".join(unused))
+    return Outcome(step, start.progress.val_loss, finished)
 
 
-def set_first_weights(cfg: Config, parts: Ingredients, learner: Learner, ranks: Ranks) -> None:
-    if cfg.checkpoint.init_from:
+def open_stream(start: Start, dp_rank: int, dp: int) -> Stream:
+    """A bad first shard or validation file is found here, before anything is built or written."""
+    trainer = start.job.cfg.trainer
+    stream = start.corpus.stream(trainer.global_batch, dp_rank, dp)
+    if start.state:
+        stream.load_state_dict(start.state["data"])
+    if trainer.steps:
+        stream.wait_for_rows()
+    next(start.corpus.validation(1), None)
+    return stream
+
+
+def set_weights(start: Start, optimizer: Optimizer, ranks: Ranks) -> None:
+    cfg, model = start.job.cfg, start.parts.model
+    if start.checkpoint:
+        load(start.checkpoint, optimizer.slots, with_moments=start.progress.step > 0)
+        optimizer.guard.load_state_dict(start.state["guard"])
+        log_changes(start.checkpoint, start.changes)
+    elif cfg.checkpoint.init_from:
         folder = ranks.from_first(lambda: folders.find_checkpoint(Path(str(cfg.checkpoint.init_from))))
         if problem := damage(folder, ranks):
             raise UserError(f"checkpoint.init_from: {folder} is damaged: {problem}")
         fix = "Choose the model and tokenizer that it was trained with."
-        check_same_model(
-            folders.read_state(folder), parts.model.identity(), f"{folder} holds another model", fix
-        )
-        load(folder, learner.optimizer.slots, with_moments=False)
+        check_same_model(folders.read_state(folder), model.identity(), f"{folder} holds another model", fix)
+        load(folder, optimizer.slots, with_moments=False)
         log.info("starting from the weights of %s", folder)
     elif cfg.model.path and cfg.model.pretrained:
-        learner.optimizer.fill(pretrained_weights(fetch(cfg.model.path, WEIGHT_FILES), parts.model))
+        with announced(f"loading the weights of {cfg.model.path}"):
+            optimizer.fill(pretrained_weights(fetch(cfg.model.path, WEIGHT_FILES), model))
     else:
-        learner.optimizer.fill(random_weights(parts.model.arch, cfg.seed))
+        with announced("drawing the first weights"):
+            optimizer.fill(random_weights(model.arch, cfg.seed))
 
 
-def claim_folder(
-    job: Job,
-    record: dict[str, Any],
-    start: dict[str, Any],
-    damaged: dict[Path, str],
-    resumed_step: int | None,
-) -> float:
+def claim_folder(start: Start, stream: Stream) -> float:
     """Bring the folder back to the step that training goes on from. Returns the seconds spent so far."""
-    folder = RunFolder(job.run_dir)
-    for checkpoint, problem in damaged.items():
+    job, step, folder = start.job, start.progress.step, RunFolder(start.job.run_dir)
+    for checkpoint, problem in start.damaged.items():
         aside = folders.set_aside(checkpoint)
         log.warning("%s is damaged: %s. It is set aside as %s.", checkpoint.name, problem, aside.name)
-    if record["starts"] and resumed_step is None:
+    if start.record["starts"] and not start.checkpoint:
         log.warning("the previous start ended before its first checkpoint, so training begins at step 1")
     folders.remove_partial(folder.checkpoints)
-    folder.record_start(record, start, job.hydra_files)
-    last_row = jsonl.rewind(folder.metrics, resumed_step)
-    return last_row["perf/elapsed"] if last_row else 0.0
+    entry = {"step": step, "config": job.cfg.stored(), "data": stream.state_dict()}
+    folder.record_start(start.record, entry, job.hydra_files)
+    last_row = jsonl.rewind(folder.metrics, step if start.checkpoint else None)
+    return max(start.progress.elapsed_seconds, last_row["perf/elapsed"] if last_row else 0.0)
