@@ -58,6 +58,17 @@ def test_a_step_never_waits_for_the_gpu(settings, small, tmp_path, monkeypatch):
     assert ("perf/mfu" in row) == bool(find_gpu(torch.cuda.get_device_name()))
 
 
+@pytest.mark.parametrize(
+    "settings",
+    ["model=moe model.config.num_local_experts=256 data.seq_len=16", "data.isolate_documents=true"],
+    ids=["experts without tokens", "isolated documents"],
+)
+def test_the_kernels_for_bf16_follow_those_for_fp32(settings, tmp_path):
+    run = [*settings.split(), ONE, "trainer.steps=3", "trainer.eval_batches=1", "optim.lr=1e-4"]
+    half, full = (train(tmp_path / each, *run, f"trainer.precision={each}") for each in ("bf16", "fp32"))
+    assert_same_numbers(half, full, tolerance=5e-2)
+
+
 def test_a_bf16_run_resumes(small, tmp_path):
     run = [*small, ONE, "trainer.precision=bf16"]
     train(tmp_path / "run", *run, "trainer.stop_at=3")

@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+from hydra._internal.utils import get_args_parser
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -76,6 +77,11 @@ def test_a_path_is_taken_as_it_is_typed(path):
 def test_flags_may_stand_between_overrides_and_commas_still_sweep():
     typed = ["seed=1", "-m", "data.path=a,b", "--config-dir", "mine", "~optim.clip"]
     assert for_hydra(typed) == ["seed=1", "data.path=a,b", "~optim.clip", "-m", "--config-dir", "mine"]
+
+
+def test_each_of_hydras_flags_is_let_through():
+    flags = list(get_args_parser()._option_string_actions)
+    assert for_hydra(flags) == flags and "--multirun" in flags
 
 
 def test_a_count_may_be_typed_as_a_power_of_ten():

@@ -68,7 +68,8 @@ def joined(timeout: float, store: dist.Store | None = None) -> Iterator[Ranks]:
     device = _claim_device(int(os.environ.get("LOCAL_RANK", 0)))
     _share_cores(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) == world and sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # one machine needs no port open to the network
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(name, "lo")  # one machine needs no port open to the network
     # Longer than the watchdog's limit, whose report says more than a collective's.
     patience = timedelta(seconds=timeout + 60)
     backend = "nccl" if device.type == "cuda" else "gloo"
