@@ -75,8 +75,8 @@ def test_a_path_is_taken_as_it_is_typed(path):
 
 
 def test_flags_may_stand_between_overrides_and_commas_still_sweep():
-    typed = ["seed=1", "-m", "data.path=a,b", "--config-dir", "mine", "~optim.clip"]
-    assert for_hydra(typed) == ["seed=1", "data.path=a,b", "~optim.clip", "-m", "--config-dir", "mine"]
+    typed = ["seed=1", "-m", "data.path=a,b", "-cd", "lr=1/conf", "~hydra/output"]
+    assert for_hydra(typed) == ["seed=1", "data.path=a,b", "~hydra/output", "-m", "-cd", "lr=1/conf"]
 
 
 def test_each_of_hydras_flags_is_let_through():
@@ -131,6 +131,8 @@ def test_steps_on_the_command_line_replace_an_experiments_epochs():
 
 
 def test_credentials_are_not_stored():
+    cfg = compose(for_hydra(["data=text", "data.path=https://example.org/a b.txt?token=it's secret"]))
+    assert cfg.stored()["data"]["path"] == "https://example.org/a%20b.txt"
     cfg = compose(["data=text", "data.path='https://me:secret@example.org/a.txt?token=secret'"])
     assert cfg.stored()["data"]["path"] == "https://example.org/a.txt"
 

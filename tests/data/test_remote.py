@@ -86,9 +86,11 @@ def test_a_remote_listing_equals_the_local_one(server, remote, pattern):
     assert listed == local != []
 
 
-def test_a_signed_query_arrives_as_it_was_typed(server):
-    read_bytes(f"{server.url}/meta.json?signature=a%2Fb%3A")
-    assert server.downloads == ["/meta.json?signature=a%2Fb%3A"]
+@pytest.mark.parametrize("name", ["é b.txt", "%C3%A9%20b.txt"])
+def test_a_signed_query_arrives_as_it_was_typed(server, name):
+    (server.folder / "é b.txt").write_text("words")
+    assert read_bytes(f"{server.url}/{name}?signature=a%2Fb%3A") == b"words"
+    assert server.downloads == ["/%C3%A9%20b.txt?signature=a%2Fb%3A"]
 
 
 def test_a_download_may_take_as_long_as_it_needs(server):

@@ -104,6 +104,30 @@ waiting.FIRST_SECONDS, Cache._convert = 0, never_finish
     assert not (tmp_path / "run/run.json").exists()
 
 
+@pytest.mark.parametrize("nproc", [1, 2])
+def test_ctrl_c_saves_although_it_also_ends_the_reader_of_the_output(nproc, small, tmp_path):
+    process = start(
+        *QUIET, *small, "trainer.steps=100000", f"distributed.nproc={nproc}", f"run_dir={tmp_path}"
+    )
+    wait_for(has_logged(tmp_path, 2), process)
+    process.stdout.close()
+    wait_for(has_logged(tmp_path, len(read_metrics(tmp_path)) + 3), process)
+    os.killpg(process.pid, signal.SIGINT)
+    assert process.wait(120) == 0
+    assert (tmp_path / f"checkpoints/step_{read_metrics(tmp_path)[-1]['step']:08d}").is_dir()
+
+
+def test_ctrl_c_before_the_ranks_exist_trains_nothing(small, tmp_path):
+    code = """
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent as Agent
+real_start = Agent._start_workers
+Agent._start_workers = lambda *arguments: os.killpg(0, 2) or time.sleep(1) or real_start(*arguments)
+"""
+    status, output = run_sabotaged(code, tmp_path, *small, "distributed.max_restarts=1")
+    assert (status, output) == (130, "interrupted; whatever was saved before is intact\n")
+    assert not list(tmp_path.glob("run/checkpoints/*"))
+
+
 def test_the_time_limit_saves_and_stops(small, tmp_path):
     assert len(train(tmp_path, *small, TWO, "trainer.time_limit=0.001")) == 1
     assert (tmp_path / "checkpoints/step_00000001").is_dir()

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from hydratron.checkpoint.export import export
 from hydratron.checkpoint.folder import find_checkpoint
 from hydratron.data import demo
 from hydratron.errors import UserError
@@ -54,6 +55,14 @@ def test_weights_with_a_foreign_tokenizer_get_a_warning(book, tmp_path, capsys):
     for name, tokenizer in ("same", files), ("other", tmp_path / "foreign"):
         train(tmp_path / name, *book, f"checkpoint.init_from={tmp_path}/first", f"data.tokenizer={tokenizer}")
         assert ("another tokenizer's ids" in capsys.readouterr().out) == (name == "other")
+
+
+def test_a_named_tokenizer_replaces_one_that_cannot_be_loaded(book, tmp_path):
+    train(tmp_path / "first", *book)
+    export(tmp_path / "first", model := tmp_path / "model")
+    (model / "tokenizer.json").write_text("cut off")
+    run = [each for each in book if not each.startswith("model.")]
+    assert len(train(tmp_path / "run", "model=hf", f"model.path={model}", *run, "data.tokenizer=demo")) == 3
 
 
 @pytest.mark.parametrize(

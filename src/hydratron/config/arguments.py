@@ -1,5 +1,6 @@
 """Take a command line as people type it, which Hydra's own parser would often refuse."""
 
+import itertools
 import re
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -11,7 +12,8 @@ from hydratron.errors import UserError
 
 _FLAGS = """help hydra-help version cfg resolve package run multirun shell-completion config-path config-name
 config-dir experimental-rerun info"""
-_OVERRIDE = re.compile(r"[^-][^=]*=.*|~[\w.]+", re.DOTALL)
+_FOLDER_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
+_OVERRIDE = re.compile(r"[^-][^=]*=.*|~.+", re.DOTALL)
 _PATH = re.compile(
     r"(\+*(?:run_dir|[\w.]+\.(?:\w*path|root|cache_dir|tokenizer|chat_template|init_from)))=(.+)"
 )
@@ -23,9 +25,13 @@ def for_hydra(arguments: list[str]) -> list[str]:
         if not any(known.startswith(flag[1]) for known in _FLAGS.split()):
             hint = nearest_key(flag[1].replace("-", "_"))
             raise UserError(f"{flag[0]} is no flag. Settings are written key=value, without dashes.{hint}")
-    overrides = filter(_OVERRIDE.fullmatch, arguments)
-    quoted = [_quoted(*path.groups()) if (path := _PATH.fullmatch(each)) else each for each in overrides]
-    return quoted + [each for each in arguments if not _OVERRIDE.fullmatch(each)]
+    overrides, flags = [], []
+    for before, word in itertools.pairwise(["", *arguments]):
+        if before in _FOLDER_FLAGS or not _OVERRIDE.fullmatch(word):
+            flags.append(word)
+        else:
+            overrides.append(_quoted(*path.groups()) if (path := _PATH.fullmatch(word)) else word)
+    return overrides + flags
 
 
 def _quoted(key: str, value: str) -> str:
@@ -34,4 +40,6 @@ def _quoted(key: str, value: str) -> str:
         needs_quotes = isinstance(parsed, int | float)  # a folder named 2024
     except HydraException:
         needs_quotes = "," not in value  # whether that parts a sweep's values is for the user to say
+        if needs_quotes and value.startswith(("http://", "https://")):  # where `redact` takes a URL to end
+            value = value.replace(" ", "%20").replace("'", "%27")
     return f"{key}={QuotedString(value, Quote.single).with_quotes() if needs_quotes else value}"

@@ -5,12 +5,14 @@ import gzip
 import lzma
 import os
 import shutil
+import string
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
+from urllib.parse import quote
 
 from hydratron.errors import UserError
 
@@ -82,7 +84,9 @@ def filesystem_of(url: str) -> tuple[Any, str]:
 
     # By default a download fails after five minutes, however well it goes, and a signed query is respelled.
     timeout = ClientTimeout(total=None, sock_connect=30, sock_read=120)
-    return fsspec.url_to_fs(url, client_kwargs={"timeout": timeout}, encoded="?" in url)
+    signed = "?" in url
+    url = quote(url, safe=string.punctuation) if signed else url  # what is escaped already stays as it is
+    return fsspec.url_to_fs(url, client_kwargs={"timeout": timeout}, encoded=signed)
 
 
 def open_remote(url: str) -> IO[bytes]:

@@ -52,6 +52,8 @@ class WandbSink:
             self._rows.put(None)
             with announced("waiting for wandb to finish"):
                 self._thread.join(2 if failed else UPLOAD_SECONDS + 20)
+        if self._thread.is_alive() and not failed:
+            self._explain_timeout(self._run_dir / "wandb/latest-run")
 
     def _work(self) -> None:
         # Twice, as a scheduler's SIGTERM also ends wandb's service, while the run still has a step to log.
@@ -83,8 +85,11 @@ class WandbSink:
         try:
             run.finish(exit_code=self._exit_code)
         except TimeoutError:
-            folder = shlex.quote(run.settings.sync_dir)
-            log.warning("wandb's upload timed out. To send the rest: wandb sync --include-online %s", folder)
+            self._explain_timeout(run.settings.sync_dir)
+
+    def _explain_timeout(self, start: Path | str) -> None:
+        command = shlex.join(["wandb", "sync", "--include-online", str(start)])
+        log.warning("wandb's upload timed out. To send the rest: %s", command)
 
     def _next_row(self) -> Row | None:
         if not self._unsent:

@@ -38,6 +38,7 @@ class _Agent(LocalElasticAgent):
     def __init__(self, spec: WorkerSpec, scratch: Path, stop: StopRequest, diagnose: Diagnose) -> None:
         super().__init__(spec, DefaultLogsSpecs(str(scratch)), start_method="forkserver")
         self._stop, self._diagnose, self._forwarded = stop, diagnose, False
+        self.abandoned = False  # the ranks may not even have started yet
         self.ranks: dict[int, Any] = {}
         self.failure: BaseException | None = None
 
@@ -46,9 +47,14 @@ class _Agent(LocalElasticAgent):
         children = {child.pid: child for child in multiprocessing.active_children()}
         self.ranks = {rank: children[pid] for rank, pid in pids.items() if pid in children}
         self.failure = None
+        self._stop.waits_for_step = self._stop.has_ranks = True
         return pids
 
     def _monitor_workers(self, worker_group: Any) -> Any:
+        if self.abandoned:
+            self._remaining_restarts = 0
+            self.send(signal.SIGKILL)
+            return super()._monitor_workers(worker_group)
         if self._stop.reason and not self._forwarded:
             self._forwarded = True
             # Never SIGINT: a rank may have had that one from the terminal too.
@@ -90,13 +96,12 @@ def run_agent(
         monitor_interval=0.05,
     )
     agent = _Agent(spec, scratch, stop, diagnose)
-    stop.waits_for_step = stop.has_ranks = True
     # Off the main thread, the agent leaves the signal handlers alone.
     with ThreadPoolExecutor(1) as thread:
         try:
             result = thread.submit(agent.run).result()
         except KeyboardInterrupt:
-            agent.send(signal.SIGKILL)
+            agent.abandoned = True
             raise
     if result.is_failed():
         raise agent.failure or diagnose({rank: failure.exitcode for rank, failure in result.failures.items()})

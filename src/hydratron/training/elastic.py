@@ -9,6 +9,7 @@ import multiprocessing.forkserver
 import os
 import pickle
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -31,6 +32,9 @@ T = TypeVar("T")
 def warm_up() -> None:
     """Start the fork server, which imports while this process goes on."""
     set_variables()
+    # The tracker frees the semaphores that an abrupt exit leaves, and need not warn of it.
+    if (quiet := "ignore:resource_tracker") not in sys.warnoptions:
+        sys.warnoptions.append(quiet)
     multiprocessing.forkserver.set_forkserver_preload(["hydratron.training.preload"])
     # These helpers must survive a signal to the whole group, and a new rank must hold it until it can save.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)

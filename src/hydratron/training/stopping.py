@@ -8,7 +8,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 from hydratron.metrics.timers import Timers
@@ -33,7 +33,8 @@ class StopRequest:
                 raise KeyboardInterrupt
             self._interrupted = True
             if os.environ.get("RANK", "0") == "0" and not self.has_ranks:
-                os.write(2, b"\nfinishing the step and saving it; Ctrl-C again stops at once\n")
+                with suppress(OSError):  # the same Ctrl-C ends a `tee` that reads this
+                    os.write(2, b"\nfinishing the step and saving it; Ctrl-C again stops at once\n")
         self.reason = self.reason or number
 
 
@@ -53,15 +54,16 @@ def catching_signals() -> Iterator[StopRequest]:
 
 def exit_now(status: int) -> NoReturn:
     """An ordinary exit would wait for threads that are waiting for other ranks."""
-    sys.stdout.flush()
-    sys.stderr.flush()
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
     os._exit(status)
 
 
 def reason_name(reason: int) -> str:
-    return {TIME_LIMIT: "trainer.time_limit", signal.SIGINT: "Ctrl-C"}.get(reason) or signal.Signals(
-        reason
-    ).name
+    if reason == TIME_LIMIT:
+        return "trainer.time_limit"
+    return "Ctrl-C" if reason == signal.SIGINT else signal.Signals(reason).name
 
 
 @contextmanager

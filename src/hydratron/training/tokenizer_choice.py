@@ -37,12 +37,15 @@ def choose_tokenizer(cfg: Config, source: Path | None, checkpoint: Path | None) 
 
     tokenizer = load_tokenizer(name, cfg.data.cache_dir)
     if not checkpoint and name != str(trained_with) and _has_tokenizer(trained_with):
-        theirs = load_tokenizer(str(trained_with)).get_vocab().items()
-        if len(theirs & tokenizer.get_vocab().items()) < _LEAST_SHARED * len(theirs):
-            log.warning(
-                "the weights know another tokenizer's ids than those of %s: see %s", name, trained_with
-            )
+        _warn_if_foreign(tokenizer, name, str(trained_with))
     return tokenizer
+
+
+def _warn_if_foreign(tokenizer: Any, name: str, trained_with: str) -> None:
+    with suppress(UserError):  # that one cannot be loaded, which may be why another was named
+        theirs = load_tokenizer(trained_with).get_vocab().items()
+        if len(theirs & tokenizer.get_vocab().items()) < _LEAST_SHARED * len(theirs):
+            log.warning("the weights know another tokenizer's ids than %s's: see %s", name, trained_with)
 
 
 def _has_tokenizer(folder: Path | None) -> bool:
