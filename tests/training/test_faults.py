@@ -10,6 +10,7 @@ import torch
 
 from hydratron.errors import UserError
 from hydratron.training.learner import Learner
+from hydratron.training.stopping import catching_signals
 from tests.support import (
     QUIET,
     assert_same_numbers,
@@ -126,6 +127,14 @@ Agent._start_workers = lambda *arguments: os.killpg(0, 2) or time.sleep(1) or re
     status, output = run_sabotaged(code, tmp_path, *small, "distributed.max_restarts=1")
     assert (status, output) == (130, "interrupted; whatever was saved before is intact\n")
     assert not list(tmp_path.glob("run/checkpoints/*"))
+
+
+def test_an_error_in_the_wake_of_ctrl_c_is_no_error():
+    with pytest.raises(KeyboardInterrupt), catching_signals():
+        try:
+            signal.raise_signal(signal.SIGINT)
+        finally:
+            raise RuntimeError("half set up")
 
 
 def test_the_time_limit_saves_and_stops(small, tmp_path):

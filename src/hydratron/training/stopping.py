@@ -25,17 +25,18 @@ class StopRequest:
         self.reason = 0
         self.waits_for_step = False  # until training begins there is nothing to save
         self.has_ranks = False  # in a launcher, which leaves the talking to them
-        self._interrupted = False
+        self._interrupted = self._abandoned = False
 
     def _on_signal(self, number: int, _: Any) -> None:
+        self.reason = self.reason or number
         if number == signal.SIGINT:
             if self._interrupted or not self.waits_for_step:
+                self._abandoned = True
                 raise KeyboardInterrupt
             self._interrupted = True
             if os.environ.get("RANK", "0") == "0" and not self.has_ranks:
                 with suppress(OSError):  # the same Ctrl-C ends a `tee` that reads this
                     os.write(2, b"\nfinishing the step and saving it; Ctrl-C again stops at once\n")
-        self.reason = self.reason or number
 
 
 @contextmanager
@@ -46,6 +47,10 @@ def catching_signals() -> Iterator[StopRequest]:
     mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # a rank starts with them held back
     try:
         yield request
+    except Exception:
+        if request._abandoned:  # Ctrl-C strikes anywhere, so cleaning up after it may fail
+            raise KeyboardInterrupt from None
+        raise
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for number, handler in before.items():
