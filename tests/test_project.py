@@ -85,7 +85,8 @@ def test_imports_point_one_way():
             modules += [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             for top, *rest in (module.split(".") for module in modules):
                 assert top not in FORBIDDEN.get(own, ()), path
-                assert top != "hydratron" or LAYERS.index(rest[0]) >= LAYERS.index(own), (path, rest)
+                imported = rest[0] if rest else "__init__"
+                assert top != "hydratron" or LAYERS.index(imported) >= LAYERS.index(own), (path, rest)
 
 
 @pytest.mark.slow

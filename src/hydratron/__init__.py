@@ -1,1 +1,3 @@
 """Hydratron trains language models on Megatron-Core. Importing it patches nothing."""
+
+__version__ = "0.1.0"

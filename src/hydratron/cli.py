@@ -4,10 +4,10 @@ import argparse
 import importlib
 import logging
 import sys
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from hydratron import __version__
 from hydratron.training import app
 
 HYDRA_COMMANDS = {
@@ -37,7 +37,7 @@ def _load(command: str) -> Any:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("hydratron", description="Train language models on Megatron-Core.")
-    parser.add_argument("--version", action="version", version=f"hydratron {version('hydratron')}")
+    parser.add_argument("--version", action="version", version=f"hydratron {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in HYDRA_COMMANDS.items():
         commands.add_parser(name, help=f"{summary} (takes Hydra overrides)")

@@ -54,6 +54,11 @@ class TrainerConfig(Section):
     max_nonfinite: PositiveInt = 5
     skip_spikes: Annotated[float, Field(gt=1)] | None = None
 
+    @property
+    def last_step(self) -> int:
+        """Of this start."""
+        return min(self.steps, self.stop_at or self.steps)
+
     def steps_for(self, epoch_rows: int, rows_done: int = 0) -> int:
         """The steps that are left of `epochs`."""
         return math.ceil(((self.epochs or 0) * epoch_rows - rows_done) / self.global_batch)

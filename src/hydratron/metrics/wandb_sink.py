@@ -5,13 +5,13 @@ import queue
 import shlex
 import sys
 import threading
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from hydratron.config.data import redact
 from hydratron.config.schema import WandbConfig
+from hydratron.metrics.jsonl import Row
 from hydratron.metrics.wandb_account import has_credentials, own_mode, own_project, own_settings
 from hydratron.waiting import announced
 
@@ -19,8 +19,6 @@ log = logging.getLogger(__name__)
 
 UPLOAD_SECONDS = 100  # at the end of a run
 LONGEST_GROUP = 128  # the server refuses more
-
-Row = Mapping[str, Any]
 
 
 class WandbSink:
@@ -36,8 +34,7 @@ class WandbSink:
         self._rows: queue.SimpleQueue[Row | None] = queue.SimpleQueue()
         self._unsent: list[Row | None] = []  # taken from the queue
         self._cfg, self._run_dir, self._name, self._exit_code = cfg, run_dir, name, 0
-        self._identity: dict[str, Any] = {"id": run_id, "config": config}
-        self._group = group and group[:LONGEST_GROUP]
+        self._id, self._config, self._group = run_id, config, group and group[:LONGEST_GROUP]
         self._thread = threading.Thread(target=self._work, name="wandb", daemon=True)
         if cfg.mode != "disabled":
             self._thread.start()
@@ -101,7 +98,8 @@ class WandbSink:
 
         command = " ".join(sys.argv)  # wandb records it among the run's metadata
         run = wandb.init(
-            **self._identity,
+            id=self._id,
+            config=self._config,
             name=self._cfg.name or (not self._group and own_settings().run_name) or self._name,
             group=self._group,
             mode=mode,

@@ -65,8 +65,8 @@ def fetch(path: str, patterns: list[str]) -> Path:
     from huggingface_hub.utils import disable_progress_bars
 
     try:
-        cached = isinstance(try_to_load_from_cache(path, "model.safetensors"), str)
-        quiet = patterns is SMALL_FILES or cached or os.environ.get("LOCAL_RANK", "0") != "0"
+        quiet = patterns is SMALL_FILES or os.environ.get("LOCAL_RANK", "0") != "0"
+        quiet = quiet or isinstance(try_to_load_from_cache(path, "model.safetensors"), str)
         with disable_progress_bars() if quiet else nullcontext():
             return Path(snapshot_download(path, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # the hub's client raises many kinds, with no common base

@@ -38,7 +38,6 @@ class _Agent(LocalElasticAgent):
     def __init__(self, spec: WorkerSpec, scratch: Path, stop: StopRequest, diagnose: Diagnose) -> None:
         super().__init__(spec, DefaultLogsSpecs(str(scratch)), start_method="forkserver")
         self._stop, self._diagnose, self._forwarded = stop, diagnose, False
-        self.abandoned = False  # the ranks may not even have started yet
         self.ranks: dict[int, Any] = {}
         self.failure: BaseException | None = None
 
@@ -51,7 +50,7 @@ class _Agent(LocalElasticAgent):
         return pids
 
     def _monitor_workers(self, worker_group: Any) -> Any:
-        if self.abandoned:
+        if self._stop.abandoned:  # perhaps before the ranks had started
             self._remaining_restarts = 0
             self.send(signal.SIGKILL)
             return super()._monitor_workers(worker_group)
@@ -98,11 +97,7 @@ def run_agent(
     agent = _Agent(spec, scratch, stop, diagnose)
     # Off the main thread, the agent leaves the signal handlers alone.
     with ThreadPoolExecutor(1) as thread:
-        try:
-            result = thread.submit(agent.run).result()
-        except KeyboardInterrupt:
-            agent.abandoned = True
-            raise
+        result = thread.submit(agent.run).result()
     if result.is_failed():
         raise agent.failure or diagnose({rank: failure.exitcode for rank, failure in result.failures.items()})
     return [value for _, value in sorted(result.return_values.items())]

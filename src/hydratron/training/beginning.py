@@ -56,7 +56,7 @@ def find_start(job: Job, ranks: Ranks, stack: ExitStack) -> Start:
 
 def already_done(start: Start) -> Outcome | None:
     job, trainer, step = start.job, start.job.cfg.trainer, start.progress.step
-    if not start.checkpoint or step < min(trainer.steps, trainer.stop_at or trainer.steps):
+    if not start.checkpoint or step < trainer.last_step:
         return None
     if finished := step >= trainer.steps:
         length = "trainer.epochs" if trainer.epochs else "trainer.steps"

@@ -39,8 +39,7 @@ class Loop:
 
     def fit(self) -> Outcome:
         cfg, progress, timers = self.job.cfg, self.progress, self.timers
-        steps, reason = cfg.trainer.steps, 0
-        last = min(steps, cfg.trainer.stop_at or steps)
+        steps, last, reason = cfg.trainer.steps, cfg.trainer.last_step, 0
         every = cfg.checkpoint.every
         if cfg.checkpoint.background and every and (last - 1) // every > progress.step // every:
             self.saver.reserve()

@@ -25,13 +25,14 @@ class StopRequest:
         self.reason = 0
         self.waits_for_step = False  # until training begins there is nothing to save
         self.has_ranks = False  # in a launcher, which leaves the talking to them
-        self._interrupted = self._abandoned = False
+        self.abandoned = False  # by a Ctrl-C that does not wait
+        self._interrupted = False
 
     def _on_signal(self, number: int, _: Any) -> None:
         self.reason = self.reason or number
         if number == signal.SIGINT:
             if self._interrupted or not self.waits_for_step:
-                self._abandoned = True
+                self.abandoned = True
                 raise KeyboardInterrupt
             self._interrupted = True
             if os.environ.get("RANK", "0") == "0" and not self.has_ranks:
@@ -48,7 +49,7 @@ def catching_signals() -> Iterator[StopRequest]:
     try:
         yield request
     except Exception:
-        if request._abandoned:  # Ctrl-C strikes anywhere, so cleaning up after it may fail
+        if request.abandoned:  # Ctrl-C strikes anywhere, so cleaning up after it may fail
             raise KeyboardInterrupt from None
         raise
     finally:
