@@ -1,19 +1,23 @@
-"""Training speed and peak memory with AdamW, beside the peers: same model, rows, precision and threads.
+"""Training speed and peak memory with AdamW, beside the peers: same model, rows and threads.
+
+Hydratron runs in its default precision, and each peer is reported in its faster one.
 
 python -m benchmarks.step_speed [--shapes vocabulary long] [--peers trainer megatron]
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import tempfile
-import time
+from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from benchmarks.precision import default_precision, peer_precisions, product_flops
 from benchmarks.running import print_header, print_row, run_hydratron, run_peer, with_spread
 from hydratron.config.compose import compose
 from hydratron.config.schema import ModelConfig
@@ -39,8 +43,10 @@ class Shape(NamedTuple):
     peer_micro_batch: int = 0  # the whole batch; Hydratron chooses its own
 
 
+WIDE = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16, "num_key_value_heads": 4}
 SHAPES = {
     "vocabulary": Shape("tiny", SMALL | {"vocab_size": 49152}, 256, 8, 6),
+    "wide": Shape("tiny", WIDE | {"vocab_size": 4096}, 512, 2, 4),
     "long": Shape("tiny", SMALL | {"vocab_size": 4096}, 2048, 2, 6),
     "135m": Shape("135m", {}, 512, 2, 3),
     "moe": Shape("moe", {"vocab_size": 4096}, 256, 8, 24),
@@ -57,67 +63,63 @@ def write_model(folder, preset, changes):
 
 def peak_flops(precision):
     """A known GPU's published peak; else the best large product that we can measure."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cuda" and (gpu := find_gpu(torch.cuda.get_device_name())):
+    if torch.cuda.is_available() and (gpu := find_gpu(torch.cuda.get_device_name())):
         return 1e12 * (gpu.bf16_tflops if precision == "bf16" else gpu.fp32_tflops)
-    matrix, times = (
-        torch.randn(2048, 2048, device=device).to(torch.bfloat16 if precision == "bf16" else torch.float32),
-        [],
-    )
-    for product in [project, torch.mm] * 8:
-        started = time.perf_counter()
-        float(product(matrix, matrix)[0, 0])
-        times.append(time.perf_counter() - started)
-    return 2 * 2048**3 / min(times)
+    return product_flops(precision, 2048, (project, torch.mm))
 
 
-def measure(shape, peers, precision, repeats, folder):
+def measure(shape, peers, repeats, folder):
+    """The runs of each side in each precision, and the FLOPs of a token."""
     steps = WARM_UP + shape.steps
     arch = write_model(folder, shape.preset, shape.changes)
     rows = np.random.default_rng(0).integers(1, arch.vocab, (steps * shape.batch, shape.seq_len))
     np.save(train := folder / "train.npy", rows)
     ours = f"""model=hf model.path={folder} model.pretrained=false data=tokens data.path={train}
         data.val_fraction=0 optim=adamw optim.lr=1e-3 trainer.steps={steps} trainer.global_batch={shape.batch}
-        trainer.log_every=1 trainer.precision={precision}""".split()
-    theirs = {"model": folder, "train": train, "steps": steps, "batch": shape.batch, "precision": precision}
+        trainer.log_every=1""".split()
+    theirs = {"model": folder, "train": train, "steps": steps, "batch": shape.batch}
     theirs["micro_batch"] = shape.peer_micro_batch or shape.batch
-    results = {side: [] for side in ["hydratron", *peers]}
+    results = defaultdict(lambda: defaultdict(list))
     for _ in range(repeats):  # in turn, so that a slow minute hits all sides
-        results["hydratron"].append(run_hydratron(*ours))
-        for peer in peers:
-            results[peer].append(run_peer(PEERS[peer][0], **theirs, **PEERS[peer][1]))
+        results["hydratron"][default_precision()].append(run_hydratron(*ours))
+        for peer, precision in itertools.product(peers, peer_precisions()):
+            name, options = PEERS[peer]
+            results[peer][precision].append(run_peer(name, **theirs, **options, precision=precision))
     return results, arch.flops_per_token(shape.seq_len)
+
+
+def rates(shape, runs):
+    return [rate for run in runs for rate in run.tokens_per_s(shape.batch * shape.seq_len, WARM_UP)]
 
 
 def main():
     gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["1b"] if gpu else list(SHAPES)[:4])
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["1b"] if gpu else list(SHAPES)[:5])
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--precision", choices=["fp32", "bf16"], default="bf16" if gpu else "fp32")
     parser.add_argument("--repeats", type=int, default=1)
     args = parser.parse_args()
-    peak = peak_flops(args.precision)
-    print(
-        f"{torch.cuda.get_device_name() if gpu else 'CPU'}, {args.precision}, peak {peak / 1e9:,.0f} GFLOP/s"
+    peak = peak_flops(default_precision())
+    print(f"{torch.cuda.get_device_name() if gpu else 'CPU'}, peak {peak / 1e9:,.0f} GFLOP/s")
+    print_header(
+        "shape",
+        "side",
+        "precision",
+        "tokens/s: median (range)",
+        "Hydratron's ratio",
+        "share of peak",
+        "peak GB",
     )
-    print_header("shape", "side", "tokens/s: median (range)", "Hydratron's ratio", "share of peak", "peak GB")
     for name in args.shapes:
         shape, medians = SHAPES[name], []
         with tempfile.TemporaryDirectory() as scratch:
-            results, flops = measure(shape, args.peers, args.precision, args.repeats, Path(scratch))
-        for side, runs in results.items():
-            rates = [rate for run in runs for rate in run.tokens_per_s(shape.batch * shape.seq_len, WARM_UP)]
-            medians.append(statistics.median(rates))
+            results, flops = measure(shape, args.peers, args.repeats, Path(scratch))
+        for side, tried in results.items():
+            precision, runs = max(tried.items(), key=lambda item: statistics.median(rates(shape, item[1])))
+            medians.append(statistics.median(rates(shape, runs)))
             ratio, share = f"{medians[0] / medians[-1]:.2f}", f"{medians[-1] * flops / peak:.0%}"
-            print_row(
-                name,
-                side,
-                with_spread(rates),
-                ratio,
-                share,
-                f"{max(run.peak_bytes for run in runs) / 1e9:.2f}",
-            )
+            memory = f"{max(run.peak_bytes for run in runs) / 1e9:.2f}"
+            print_row(name, side, precision, with_spread(rates(shape, runs)), ratio, share, memory)
 
 
 if __name__ == "__main__":

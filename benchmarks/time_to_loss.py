@@ -5,6 +5,7 @@
 Every side gets the same architecture, tokenizer, text, batch and kind of schedule, and three learning rates
 to try. The target is the Trainer's mean final loss over three seeds. A schedule must end to pay off, so
 Hydratron is timed on whole runs: the shortest found whose mean final loss is at or below the target.
+Hydratron runs in its default precision, and the Trainer in the one that finishes sooner.
 Times are those of whole commands, start-up and the final evaluation included.
 """
 
@@ -17,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.precision import default_precision, peer_precisions
 from benchmarks.running import print_header, print_row, run_hydratron, run_peer, with_spread
 from benchmarks.step_speed import write_model
 from hydratron.config.compose import compose
@@ -41,25 +43,25 @@ def write_rows(data, steps, folder):
     return len(tokenizer)
 
 
-def measure(size, data, steps, precision, folder):
-    """For each side: its rate, its steps and one result per seed."""
+def measure(size, data, steps, folder):
+    """For each side: its precision, its rate, its steps and one result per seed."""
     write_model(folder, "tiny", SIZES[size] | {"vocab_size": write_rows(data, steps, folder)})
 
     @functools.cache
-    def run(side, lr, steps, seed):
+    def run_in(precision, side, lr, steps, seed):
         if side.startswith("Trainer"):
             rows = {"train": folder / "train.npy", "validation": folder / "validation.npy"}
             sizes = {"steps": steps, "batch": BATCH, "micro_batch": BATCH}
             result = run_peer("trainer", model=folder, **rows, **sizes, lr=lr, seed=seed, precision=precision)
         else:
             settings = f"""optim={side.split()[-1].lower()} optim.lr={lr} seed={seed} trainer.steps={steps}
-                trainer.global_batch={BATCH} trainer.eval_every=null trainer.eval_batches={EVAL_BATCHES}
-                trainer.precision={precision}""".split()
+                trainer.global_batch={BATCH} trainer.eval_every=null
+                trainer.eval_batches={EVAL_BATCHES}""".split()
             result = run_hydratron(
                 *data, *settings, *(f"model.config.{k}={v}" for k, v in SIZES[size].items())
             )
         print(
-            f"{size} {side}, lr {lr:g}, {steps} steps, seed {seed}:",
+            f"{size} {side}, {precision}, lr {lr:g}, {steps} steps, seed {seed}:",
             f"{loss(result):.3f} in {result.seconds:.0f} s",
             flush=True,
         )
@@ -67,7 +69,11 @@ def measure(size, data, steps, precision, folder):
 
     found, target, rung = {}, None, steps // 20
     for side, (factor, rungs) in SIDES.items():
-        length = rungs * rung
+        length, precision = rungs * rung, default_precision()
+        if side.startswith("Trainer"):
+            trial = side, RATES[size][0], length, 0
+            precision = min(peer_precisions(), key=lambda each: run_in(each, *trial).seconds)
+        run = functools.partial(run_in, precision)
         lr = min((factor * rate for rate in RATES[size]), key=lambda lr: loss(run(side, lr, length, 0)))
         if target:  # one seed finds the neighbourhood
             while length > 2 * rung and loss(run(side, lr, length, 0)) <= target - CLEARLY:
@@ -80,7 +86,7 @@ def measure(size, data, steps, precision, folder):
             if mean_loss(results) <= target or length >= 2 * steps:
                 break
             length += rung
-        found[side] = lr, length, results
+        found[side] = precision, lr, length, results
     return found
 
 
@@ -99,11 +105,11 @@ def plot(by_size, path):
     for axes, (size, found) in zip(
         figure.subplots(1, len(by_size), squeeze=False)[0], by_size.items(), strict=True
     ):
-        for side, (_, steps, results) in found.items():
+        for side, (*_, steps, results) in found.items():
             axes.scatter(
                 [each.seconds for each in results], list(map(loss, results)), label=f"{side}, {steps} steps"
             )
-        axes.axhline(mean_loss(found["Trainer, AdamW"][2]), color="grey", linestyle=":", label="target")
+        axes.axhline(mean_loss(found["Trainer, AdamW"][-1]), color="grey", linestyle=":", label="target")
         axes.set(title=f"{size} parameters, a dot per seed", xlabel="seconds", ylabel="final validation loss")
         axes.set_xlim(left=0)
         axes.margins(y=0.3)
@@ -116,7 +122,6 @@ def main():
     parser.add_argument("--text", help="anything that data=text reads; by default the demo corpus")
     parser.add_argument("--steps", type=int, default=200, help="the Trainer's")
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
-    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
     data = (
@@ -125,18 +130,25 @@ def main():
     by_size = {}
     for size in args.sizes:
         with tempfile.TemporaryDirectory() as scratch:
-            by_size[size] = measure(
-                size, [*data, f"data.seq_len={SEQ_LEN}"], args.steps, args.precision, Path(scratch)
-            )
-    print_header("model", "side", "rate", "steps", "loss", "seconds: median (range)", "times as fast")
+            by_size[size] = measure(size, [*data, f"data.seq_len={SEQ_LEN}"], args.steps, Path(scratch))
+    print_header(
+        "model", "side", "precision", "rate", "steps", "loss", "seconds: median (range)", "times as fast"
+    )
     for size, found in by_size.items():
-        theirs = found["Trainer, AdamW"][2]
-        for side, (lr, steps, results) in found.items():
+        theirs = found["Trainer, AdamW"][-1]
+        for side, (precision, lr, steps, results) in found.items():
             seconds = [each.seconds for each in results]
             ratio = statistics.median(each.seconds for each in theirs) / statistics.median(seconds)
             verdict = f"{ratio:.2f}" if mean_loss(results) <= mean_loss(theirs) else "target missed"
             print_row(
-                size, side, f"{lr:g}", steps, f"{mean_loss(results):.3f}", with_spread(seconds), verdict
+                size,
+                side,
+                precision,
+                f"{lr:g}",
+                steps,
+                f"{mean_loss(results):.3f}",
+                with_spread(seconds),
+                verdict,
             )
     if args.plot:
         plot(by_size, args.plot)

@@ -4,10 +4,12 @@ import argparse
 import sys
 import tempfile
 
+import torch
 from omegaconf import DictConfig
 
 from hydratron.commands.plan_inputs import Inputs, read_inputs
 from hydratron.config.layout import Layout, choose_layout
+from hydratron.engine.devices import choose_precision
 from hydratron.errors import UserError
 from hydratron.metrics.devices import GPUS, Gpu, find_gpu
 from hydratron.model.memory import Footprint, Memory, choose_micro_batch, stage_memory, usable_bytes
@@ -52,13 +54,14 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
 def plan(composed: DictConfig, flags: argparse.Namespace) -> None:
     job, gpu = read_inputs(composed), find_gpu(flags.gpu or "")
     cfg, asked = job.cfg, job.cfg.distributed
-    bf16 = cfg.trainer.precision == "bf16" or (cfg.trainer.precision == "auto" and gpu is not None)
+    precision = cfg.trainer.precision
+    bf16 = precision != "fp32" if gpu else choose_precision(precision, torch.device("cpu")) == "bf16"
     footprint = Footprint(job.seq_len, bf16, asked.zero, cfg.optim.kind == "muon", cfg.trainer.recompute)
     world = flags.gpus or asked.nproc or asked.fewest_ranks
 
     _print_size(job)
     if not gpu:
-        print("Assumed: a CPU. Add --gpu TYPE --gpus N for GPUs, and the layouts that fit on them.")
+        print("Assumed: a CPU like this one. Add --gpu TYPE --gpus N for GPUs, and the layouts that fit.")
     try:
         _print_memory(job, choose_layout(cfg, job.model.shape, world, job.seq_len), footprint, gpu)
     except UserError as error:

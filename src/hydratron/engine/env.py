@@ -19,7 +19,6 @@ from hydratron.engine import optional
 ENVIRONMENT = {
     # Megatron overlaps communication with computation by relying on kernels starting in launch order.
     "CUDA_DEVICE_MAX_CONNECTIONS": "1",
-    "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
     "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
 }
@@ -49,6 +48,8 @@ def init_env() -> None:
 def set_variables() -> None:
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    if "PYTORCH_ALLOC_CONF" not in os.environ:  # which torch ignores once this older name is set
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 
 def import_megatron() -> None:

@@ -14,6 +14,7 @@ from megatron.core import parallel_state
 from megatron.core.tensor_parallel import random
 
 from hydratron.config.layout import Layout
+from hydratron.engine.devices import gpu_count
 from hydratron.engine.meeting import meet
 from hydratron.errors import UserError
 
@@ -37,7 +38,7 @@ class Ranks:
         return values
 
     def largest(self, value: int) -> int:
-        values = torch.tensor([value])
+        values = torch.tensor([int(value)])
         if self.world > 1:
             dist.all_reduce(values, dist.ReduceOp.MAX, group=self.hosts)
         return int(values)
@@ -104,9 +105,9 @@ def _leave() -> None:
 
 
 def _claim_device(local_rank: int) -> torch.device:
-    if not torch.cuda.is_available():
+    if not (count := gpu_count()):
         return torch.device("cpu")
-    if local_rank >= (count := torch.cuda.device_count()):
+    if local_rank >= count:
         raise UserError(
             f"this machine has more ranks than the {count} GPU(s) that they see. Lower distributed.nproc, "
             "or let each rank see all of the machine's GPUs: under Slurm, ask for them with --gpus-per-node."

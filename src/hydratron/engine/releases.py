@@ -1,13 +1,17 @@
-"""Differences between Megatron-Core releases, found by looking for features and never by version number."""
+"""Differences between releases of Megatron-Core and torch, found by feature and never by version number."""
 
 import dataclasses
 from importlib.metadata import version
 from typing import Any
 
+import torch.distributed as dist
 from megatron.core.fp8_utils import quantize_param_shard
 from megatron.core.transformer import TransformerConfig
 
 from hydratron.errors import UserError
+
+# torch 2.11 has only the older name, which later releases deprecate.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
 def megatron_release() -> str:

@@ -3,6 +3,7 @@
 import json
 import os
 from contextlib import nullcontext
+from copy import deepcopy
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,17 @@ from pydantic import ValidationError
 from hydratron.config.compose import did_you_mean, explain
 from hydratron.config.layout import Shape
 from hydratron.config.schema import ModelConfig
-from hydratron.errors import UserError
+from hydratron.errors import JSON_ERRORS, UserError
 from hydratron.model.architecture import Architecture
 from hydratron.model.families import Family, family_of
+from hydratron.model.overrides import ROPE_KEYS, Fields, check_windows, overridden
 
 ACTIVATIONS = ("silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu")
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+ROPE_TYPES = tuple(ROPE_KEYS)
 # Fields of any family that leave the computation as it is.
 GENERAL_FIELDS = frozenset({"model_type", "bos_token_id", "eos_token_id", "pad_token_id", "use_cache"})
+# Fields that transformers honours in any family's config, although none declares them, with their defaults.
+UNDECLARED_FIELDS = {"is_causal": True, "per_layer_config": None}
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
 
@@ -31,7 +35,7 @@ class Description:
 
     @property
     def shape(self) -> Shape:
-        return Shape.model_validate(self.config.to_dict())
+        return _shape(self.config.to_dict())
 
     def identity(self) -> dict[str, Any]:
         """All that decides what the weights mean."""
@@ -44,11 +48,8 @@ def preset_shape(cfg: ModelConfig) -> Shape | None:
     """Check a preset's fields without importing transformers, which takes seconds."""
     if cfg.kind != "preset":
         return None
-    _check_overrides(cfg.config, family_of(cfg.config.get("model_type")))
-    try:
-        shape = Shape.model_validate(cfg.config)
-    except ValidationError as error:
-        raise UserError(explain(error, prefix="model.config.")) from None
+    _check_overrides(cfg.config, family_of(_model_type(cfg.config)))
+    shape = _shape(cfg.config, prefix="model.config.")
     _check_heads(shape.heads, shape.kv_heads or shape.heads)
     return shape
 
@@ -77,31 +78,55 @@ def fetch(path: str, patterns: list[str]) -> Path:
         ) from None
 
 
-def describe(cfg: ModelConfig, folder: Path | None, vocab_size: int | None = None) -> Description:
-    """`folder` holds config.json, and is None for a preset."""
-    fields = _read_config(folder / "config.json") if folder else {}
-    model_type = fields.get("model_type", cfg.config.get("model_type"))
-    family = family_of(model_type)
-    _check_overrides(cfg.config, family)
-    if "quantization_config" in fields:
+def describe(
+    cfg: ModelConfig,
+    folder: Path | None,
+    vocab_size: int | None = None,
+    defaults: Fields | None = None,
+    trained_length: int | None = None,
+) -> Description:
+    """`folder` holds config.json, and is None for a preset.
+
+    `defaults` replace its fields, and yield to `cfg.config`. `trained_length` is the context that the weights
+    were trained with, where they do not come from `folder`.
+    """
+    saved = (read_config(folder / "config.json") if folder else {}) | (defaults or {})
+    if "quantization_config" in saved:
         raise UserError(f"{cfg.path} is quantized, which cannot be trained; use the full-precision model")
-    fields |= cfg.config
-    if "rope_parameters" in cfg.config:
-        fields.pop("rope_scaling", None)  # transformers would prefer this older spelling
-    if vocab_size:
-        fields["vocab_size"] = vocab_size
-    if fields.pop("model_type") != model_type:
-        raise UserError(f"model.config.model_type cannot change {cfg.path}, which is {model_type}")
+    if folder and cfg.config.get("model_type") not in (None, saved.get("model_type")):
+        raise UserError(f"model.config.model_type cannot change {cfg.path}, a {saved.get('model_type')}")
+    model_type = _model_type(saved | cfg.config)
+    _check_overrides(cfg.config, family_of(model_type))
 
     from transformers import CONFIG_MAPPING
 
+    if cfg.pretrained:
+        trained_length = trained_length or saved.get("max_position_embeddings")
+    fields = overridden(saved, cfg.config, CONFIG_MAPPING[model_type].attribute_map, trained_length)
+    model = describe_fields(fields | ({"vocab_size": vocab_size} if vocab_size else {}))
+    check_windows(cfg.config, model.arch)
+    return model
+
+
+def describe_fields(fields: Fields) -> Description:
+    """`fields` are those of a config.json."""
+    from transformers import CONFIG_MAPPING
+
+    family = family_of(model_type := _model_type(fields))
+    for name, default in UNDECLARED_FIELDS.items():
+        if fields.get(name) not in (default, None, {}):
+            raise _unsupported(name, fields[name], default)
     try:
-        config = CONFIG_MAPPING[model_type](**fields)
+        config = CONFIG_MAPPING[model_type](
+            **{k: deepcopy(v) for k, v in fields.items() if k != "model_type"}
+        )
     except Exception as error:  # transformers validates with exceptions of its own
         raise UserError(f"the model's config is not valid: {' '.join(str(error).split())}") from None
     _check_fields(config, family)
     arch = family.describe(config)
     _check_architecture(arch)
+    if getattr(config, "head_dim", 0) is None:  # which transformers' Ministral cannot load
+        config.head_dim = arch.head_dim
     return Description(config, family, arch)
 
 
@@ -120,16 +145,33 @@ def balance_coefficient(cfg: ModelConfig, config: Any) -> float:
     return config.router_aux_loss_coef if config.output_router_logits or not cfg.pretrained else 0.0
 
 
+def _model_type(fields: Fields) -> Any:
+    """As transformers' `AutoConfig` reads it."""
+    model_type = fields.get("model_type")
+    return "ministral" if model_type == "mistral" and "layer_types" in fields else model_type
+
+
+def _shape(fields: Fields, prefix: str = "the model's ") -> Shape:
+    try:
+        return Shape.model_validate(fields)
+    except ValidationError as error:
+        raise UserError(explain(error, prefix)) from None
+
+
+def _unsupported(name: str, value: Any, default: Any) -> UserError:
+    return UserError(f"the config field {name}={value} is not supported, only {default}")
+
+
 def _is_dropout(name: str) -> bool:
     return name.endswith(("_pdrop", "_dropout"))
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path) -> Fields:
     try:
         fields = json.loads(path.read_bytes())
     except FileNotFoundError:
         raise UserError(f"{path.parent} has no config.json, so it is not a transformers model") from None
-    except ValueError as error:
+    except JSON_ERRORS as error:
         raise UserError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise UserError(f"{path} must hold a JSON object")
@@ -154,9 +196,13 @@ def _check_fields(config: Any, family: Family) -> None:
     known = family.fields | family.irrelevant | GENERAL_FIELDS | set(PretrainedConfig().to_dict())
     for name, default in type(config)().to_dict().items():
         if name not in known and not _is_dropout(name) and getattr(config, name) != default:
-            raise UserError(
-                f"the config field {name}={getattr(config, name)} is not supported, only {default}"
-            )
+            raise _unsupported(name, getattr(config, name), default)
+    _shape(config.to_dict())
+    if config.pad_token_id is not None and not -config.vocab_size <= config.pad_token_id < config.vocab_size:
+        raise UserError(
+            f"pad_token_id={config.pad_token_id} is outside the vocabulary of {config.vocab_size}, so "
+            "transformers could not load the model; set +model.config.pad_token_id=null"
+        )
 
 
 def _check_heads(heads: int, kv_heads: int) -> None:
@@ -170,6 +216,8 @@ def _check_architecture(arch: Architecture) -> None:
         raise UserError(f"the activation {arch.activation!r} is not supported; these are: {ACTIVATIONS}")
     if arch.experts and not 1 <= arch.top_k <= arch.experts:
         raise UserError(f"num_experts_per_tok={arch.top_k} must be between 1 and the {arch.experts} experts")
+    if any(window is not None and window < 1 for window in arch.windows):
+        raise UserError("sliding_window must be at least 1, or null for none")
     if arch.rope is None:
         return
     if arch.rope["rope_type"] not in ROPE_TYPES:

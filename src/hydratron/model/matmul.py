@@ -7,8 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# torch sends fp32 products to MKL, which leaves most of an AMD core idle; oneDNN uses it all.
-_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+# torch sends fp32 products to MKL, which leaves an AMD core's AVX-512 idle. Without that, MKL is the faster.
+_CPU = torch.cpu.get_capabilities()
+_ONEDNN = bool(
+    torch.backends.mkldnn.is_available() and "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f")
+)
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -87,7 +87,7 @@ def _pieces(spec: TensorSpec, layer: tuple[int, ...], local: torch.Size) -> list
     if spec.split == 1:
         return [Piece(layer, (0, tp_rank * local[1]), tuple(local), 0)]
     # A rank has whole query groups, but its own slice of both the gate and the up projection.
-    sections = spec.parts if spec.groups == 1 else (sum(spec.parts),)
+    sections = (sum(spec.parts),) if spec.groups else spec.parts
     rows, pieces = local[0] // len(sections), []
     for n, section in enumerate(sections):
         real_rows = min(rows, section - tp_rank * rows)  # fewer where the vocabulary is padded

@@ -34,7 +34,7 @@ class TensorSpec:
     parts: tuple[int, ...]  # rows of each tensor that is fused into this one: queries, keys, values
     columns: tuple[int, ...]  # empty for a vector
     split: int | None = None  # the axis that tensor parallelism cuts
-    groups: int = 1  # the parts take turns this many times
+    groups: int | None = None  # query groups: the parts take turns this many times, and `tp` cuts between
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -61,9 +61,9 @@ class TensorSpec:
         return itertools.product(*map(range, self.stack))
 
     def runs(self) -> Iterator[Run]:
-        row = 0
-        for group, (part, size) in itertools.product(range(self.groups), enumerate(self.parts)):
-            rows = size // self.groups
+        row, groups = 0, self.groups or 1
+        for group, (part, size) in itertools.product(range(groups), enumerate(self.parts)):
+            rows = size // groups
             yield Run(part, group * rows, row, rows)
             row += rows
 
@@ -80,7 +80,7 @@ def tensor_specs(arch: Architecture) -> list[TensorSpec]:
         split: int | None,
         stack: tuple[int, ...] = layers,
         bias: bool = False,
-        groups: int = 1,
+        groups: int | None = None,
     ) -> None:
         specs.append(TensorSpec(role, "weight", f"{module}.weight", stack, parts, (columns,), split, groups))
         if bias:

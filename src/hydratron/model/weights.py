@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
-from hydratron.errors import UserError
+from hydratron.errors import JSON_ERRORS, UserError
 from hydratron.model.architecture import Architecture
 from hydratron.model.description import Description
 from hydratron.model.shards import Piece
@@ -117,6 +117,6 @@ def _open_files(folder: Path) -> dict[str, Any]:
         for name in sorted(set(names)):
             file = safe_open(path := folder / name, "pt")
             tensors |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
-    except (OSError, ValueError, KeyError, SafetensorError) as error:
+    except (OSError, *JSON_ERRORS, KeyError, SafetensorError) as error:
         raise UserError(f"{path} cannot be read ({error}); download or copy it again") from None
     return tensors

@@ -16,6 +16,7 @@ from megatron.core import parallel_state as mpu
 from torch import Tensor
 
 from hydratron.config.schema import OptimConfig
+from hydratron.engine import releases
 from hydratron.model.matmul import project, takes_onednn
 from hydratron.model.memory import MUON_BATCH_ELEMENTS
 from hydratron.model.tensors import TensorSpec
@@ -56,7 +57,7 @@ class Muon:
             group = buffer.data_parallel_group
             for bucket in buffer.buckets:
                 mine = bucket.grad_data.chunk(group.size())[group.rank()]
-                dist.all_gather_single(bucket.grad_data, mine, group=group)
+                releases.all_gather_single(bucket.grad_data, mine, group=group)
 
 
 def _batches(slots: list[Slot]) -> Iterator[list[Slot]]:
@@ -69,7 +70,7 @@ def _orthogonalise_in_place(spec: TensorSpec, directions: list[Tensor], slot: Sl
     # Axes: matrix, query group, row of the fused parts, column.
     tp = 1 if spec.split is None else mpu.get_tensor_model_parallel_world_size()
     row_cuts = tp if spec.split == 0 else 1
-    groups = max(1, spec.groups // row_cuts)
+    groups = spec.groups // row_cuts if spec.groups else 1
     local = torch.stack(directions).to(slot.shard.param.dtype)
     fused = local.view(-1, groups, local.shape[-2] // groups, local.shape[-1])
     for part in fused.split([rows // row_cuts // groups for rows in spec.parts], dim=2):

@@ -72,6 +72,6 @@ def _outside_world(cfg: Config) -> int | None:
 
 
 def _one_per_gpu() -> int:
-    import torch
+    from hydratron.engine.devices import gpu_count
 
-    return torch.cuda.device_count() or 1
+    return gpu_count() or 1

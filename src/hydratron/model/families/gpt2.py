@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from hydratron.errors import UserError
 from hydratron.model.architecture import Architecture
 from hydratron.model.families import Family
 
@@ -9,6 +10,8 @@ LAYER = "transformer.h.{layer}."
 
 
 def describe(config: Any) -> Architecture:
+    if config.n_embd % config.n_head:
+        raise UserError(f"n_head={config.n_head} does not divide n_embd={config.n_embd}")
     return Architecture(
         vocab=config.vocab_size,
         hidden=config.n_embd,

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from hydratron.errors import UserError
 from hydratron.model.architecture import Architecture
 from hydratron.model.families import Family
 
@@ -58,6 +59,19 @@ def llama_like(config: Any, window: int | None = None) -> Architecture:
         init_std=config.initializer_range,
         frozen_id=None if config.pad_token_id is None else config.pad_token_id % config.vocab_size,
     )
+
+
+def layer_windows(config: Any) -> tuple[int | None, ...]:
+    """For the families whose config has `layer_types`."""
+    windows = {"full_attention": None} | (
+        {"sliding_attention": config.sliding_window} if config.sliding_window is not None else {}
+    )
+    for kind in set(config.layer_types) - windows.keys():
+        raise UserError(
+            f"layer_types holds {kind!r}. Layers are full_attention, or sliding_attention if the config has "
+            "a sliding_window (and, in a Qwen, use_sliding_window)."
+        )
+    return tuple(windows[kind] for kind in config.layer_types)
 
 
 def describe(config: Any) -> Architecture:

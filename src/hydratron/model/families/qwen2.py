@@ -8,8 +8,7 @@ from hydratron.model.families import Family, llama
 
 
 def describe(config: Any) -> Architecture:
-    windows = (config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types)
-    return replace(llama.llama_like(config), qkv_bias=True, windows=tuple(windows))
+    return replace(llama.llama_like(config), qkv_bias=True, windows=llama.layer_windows(config))
 
 
 FAMILY = Family(
