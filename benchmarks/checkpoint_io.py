@@ -19,6 +19,7 @@ from torch.distributed.checkpoint import FileSystemReader
 from benchmarks.running import print_header, print_row, with_spread
 from hydratron.checkpoint.folder import find_damage, step_folder
 from hydratron.checkpoint.load import load
+from hydratron.checkpoint.retention import Retention
 from hydratron.checkpoint.save import Saver
 from hydratron.config.compose import compose
 from hydratron.config.layout import Layout
@@ -60,7 +61,7 @@ def evict(folder):
 
 
 def measure_saving(root, ranks, slots, arch):
-    saver, stalls = Saver(root, 1, ranks, slots, arch, {}), []
+    saver, stalls = Saver(Retention(root, "benchmark", 1), ranks, slots, arch, {}), []
     saver.reserve()
     saver.wait()  # the steps before a first checkpoint
     for step in range(1, REPEATS + 2):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from hydratron.config.compose import compose
+from hydratron.config.compose import compose, typed_keys
 from hydratron.training.job import Job
 from hydratron.training.launch import launch
 
@@ -55,7 +55,7 @@ def write_corpus(folder, shards=12):
 
 def train(run_dir, *overrides):
     """Launch from this process, and return the rows of metrics.jsonl."""
-    launch(Job(compose([*QUIET, *overrides]), Path(run_dir)))
+    launch(Job(compose([*QUIET, *overrides]), Path(run_dir), typed=typed_keys(overrides)))
     return read_metrics(run_dir)
 
 
@@ -69,22 +69,20 @@ def layout(text):
     return [part if "." in part else f"distributed.{part}" for part in text.split()]
 
 
-RESULT_KEYS = (
-    "step",
-    "train/loss",
-    "train/grad_norm",
-    "train/aux_loss",
-    "val/loss",
-    "train/lr",
-    "train/tokens",
-)
+STEP_KEYS = {"train/loss", "train/grad_norm", "train/lr", "train/tokens", "data/batch_hash"}
+EXACT_KEYS = ("step", "data/batch_hash", "train/tokens", "val/tokens")
+ROUNDED_KEYS = ("train/loss", "train/grad_norm", "train/aux_loss", "train/lr", "val/loss")
 
 
-def assert_same_numbers(rows, expected, tolerance=1e-5):
-    assert [row.get("data/batch_hash") for row in rows] == [row.get("data/batch_hash") for row in expected]
-    for key in RESULT_KEYS:
-        wanted = pytest.approx([row.get(key, -1) for row in expected], rel=tolerance, abs=0)
-        assert [row.get(key, -1) for row in rows] == wanted, key
+def assert_same_numbers(rows, expected, tolerance=1e-5, unrecorded=()):
+    """`unrecorded` are keys that did not exist yet when `expected` was stored."""
+    assert len(rows) == len(expected) > 0
+    for row, wanted in zip(rows, expected, strict=True):
+        assert row.keys() >= (STEP_KEYS if row["step"] else {"val/loss"}), row["step"]
+        for key in {*EXACT_KEYS, *ROUNDED_KEYS} & (row.keys() | wanted.keys()) - set(unrecorded):
+            assert row.get(key) is not None and wanted.get(key) is not None, (row["step"], key)
+            rounding = tolerance * (key in ROUNDED_KEYS)
+            assert row[key] == pytest.approx(wanted[key], rel=rounding, abs=0), (row["step"], key)
 
 
 def exported(run_dir):
@@ -175,6 +173,10 @@ FAMILIES = {
         _LLAMA | _TIED | {"attention_bias": True, "mlp_bias": True, "num_hidden_layers": 5},
     ),
     "mistral": ("mistral", _LLAMA | {"sliding_window": 5, "rope_parameters": _LINEAR}),
+    "ministral": (
+        "ministral",
+        _LLAMA | {"sliding_window": 5, "layer_types": ["full_attention", "sliding_attention"]},
+    ),
     "qwen2": (
         "qwen2",
         _LLAMA | _TIED | {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
@@ -191,14 +193,18 @@ FAMILIES = {
 
 
 def awkward_model(name):
-    """No weight has a value, such as a norm's 1 or a bias's 0, that would hide a mistake."""
+    """No weight has a value, such as a norm's 1 or a bias's 0, that would hide a mistake.
+
+    `name` is one of FAMILIES, or a model type with its fields.
+    """
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    model_type, fields = FAMILIES[name]
+    model_type, fields = FAMILIES[name] if isinstance(name, str) else name
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(model_type, **json.loads(json.dumps(fields)))
+        AutoConfig.for_model(model_type, **json.loads(json.dumps(fields))),
+        experts_implementation="eager",  # the grouped kernel takes only some widths
     )
     with torch.no_grad():
         for param in model.parameters():

@@ -13,7 +13,7 @@ from hydratron.config.compose import CONF_DIR, compose, flatten, register_defaul
 from hydratron.config.layout import choose_layout
 from hydratron.config.schema import Config
 from hydratron.model.description import describe, preset_shape
-from tests.support import QUIET, ROOT, command, read_metrics
+from tests.support import QUIET, ROOT, STEP_KEYS, assert_same_numbers, command, read_metrics
 
 DOCS = "\n".join(path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
 SECTIONS = "|".join([*Config.model_fields, "experiment"])
@@ -103,3 +103,23 @@ def test_the_wheel_trains_from_any_folder(small, tmp_path):
     assert status == 0, output
     assert len(read_metrics(tmp_path / "run")) == 6
     assert str(tmp_path / "site") in (tmp_path / "run/.hydra/hydra.yaml").read_text()
+
+
+ROW = {"step": 1, "val/loss": 1.0} | dict.fromkeys(STEP_KEYS, 1)
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ([], []),
+        ([{"step": 1}], [{"step": 1}]),
+        ([ROW], [ROW, ROW]),
+        ([ROW], [ROW | {"train/aux_loss": -1}]),
+        ([ROW | {"val/loss": None}], [ROW | {"val/loss": None}]),
+        ([ROW], [ROW | {"train/loss": 1.001}]),
+    ],
+)
+def test_the_comparison_of_runs_passes_nothing_empty_or_missing(rows, expected):
+    assert_same_numbers([ROW], [ROW])
+    with pytest.raises(AssertionError):
+        assert_same_numbers(rows, expected)

@@ -14,6 +14,6 @@ trainer:
   steps: 80000
   global_batch: 256
   eval_every: 1000
-  eval_batches: 4
+  eval_tokens: 8e6
 checkpoint:
   every: 250

@@ -11,3 +11,4 @@ trainer:
   steps: 10000
   global_batch: 128
   eval_every: 500
+  eval_tokens: 4e6

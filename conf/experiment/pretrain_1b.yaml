@@ -11,4 +11,4 @@ trainer:
   steps: 20000
   global_batch: 256
   eval_every: 1000
-  eval_batches: 8
+  eval_tokens: 8e6

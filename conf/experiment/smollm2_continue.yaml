@@ -13,4 +13,3 @@ optim:
 trainer:
   steps: 1000
   global_batch: 32
-  eval_batches: 8

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hydratron import __version__
+from hydratron.config.data import local_path
 from hydratron.training import app
 
 HYDRA_COMMANDS = {
@@ -24,15 +25,19 @@ def main() -> None:
         if command == "plan":  # takes its own flags out first
             return _load(command)()
         return app.main() if command == "train" else app.run_hydra(_load(command))
-    arguments = vars(_parser().parse_args())
     logging.basicConfig(format="%(message)s")
     logging.getLogger("hydratron").setLevel(logging.INFO)
     with app.clean_errors():
+        arguments = vars(_parser().parse_args())
         _load(arguments.pop("command"))(**arguments)
 
 
 def _load(command: str) -> Any:
     return importlib.import_module(f"hydratron.commands.{command}").run
+
+
+def _path(typed: str) -> Path:
+    return local_path(typed, "each file or folder of this command")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -43,14 +48,14 @@ def _parser() -> argparse.ArgumentParser:
         commands.add_parser(name, help=f"{summary} (takes Hydra overrides)")
 
     export = commands.add_parser("export", help="write a Hugging Face folder")
-    export.add_argument("run_dir", type=Path, help="a run, or one of its checkpoints")
-    export.add_argument("out_dir", type=Path, help="a new or empty folder")
+    export.add_argument("run_dir", type=_path, help="a run, or one of its checkpoints")
+    export.add_argument("out_dir", type=_path, help="a new or empty folder")
     export.add_argument(
         "--dtype", choices=["float32", "bfloat16"], help="default: float32, unless always bf16"
     )
 
     generate = commands.add_parser("generate", help="sample from a run")
-    generate.add_argument("run_dir", type=Path, help="a run, or one of its checkpoints")
+    generate.add_argument("run_dir", type=_path, help="a run, or one of its checkpoints")
     generate.add_argument("prompt")
     generate.add_argument("--max-tokens", type=int, default=100)
     generate.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest token")
@@ -58,14 +63,14 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--raw", action="store_true", help="leave out the tokenizer's chat template")
 
     batch = commands.add_parser("batch", help="show the samples behind a step")
-    batch.add_argument("run_dir", type=Path)
+    batch.add_argument("run_dir", type=_path)
     batch.add_argument("step", type=int)
     batch.add_argument("--full", action="store_true", help="show each sample whole")
 
     report = commands.add_parser("report", help="write one HTML page for runs or sweeps")
-    report.add_argument("run_dirs", type=Path, nargs="+", metavar="run_dir", help="a run or a sweep")
+    report.add_argument("run_dirs", type=_path, nargs="+", metavar="run_dir", help="a run or a sweep")
     report.add_argument(
-        "-o", "--output", type=Path, help="default: report.html in the run_dir, or here if there are several"
+        "-o", "--output", type=_path, help="default: report.html in the run_dir, or here if there are several"
     )
 
     dashboard = commands.add_parser("dashboard", help="create a wandb workspace")

@@ -77,10 +77,13 @@ def documents(batches):
     return found
 
 
-def read_chats(path, tokenizer, field=None):
+def read_chats(path, tokenizer, field=None, ignore_keys=()):
     """Runs the reader in this process. Returns each conversation's ids and the text of its replies."""
     exported = export_tokenizer(tokenizer, path.parent, Template.of(tokenizer))
-    job, found = Job(Shard(str(path), path.name, 0, "", "chat"), path.parent, field, exported.path), []
+    job, found = (
+        Job(Shard(str(path), path.name, 0, "", "chat"), path.parent, field, exported.path, ignore_keys),
+        [],
+    )
     with path.open("rb") as file:
         for chunk in read(file, job):
             spans = np.reshape(chunk.replies, (-1, 2))

@@ -40,14 +40,33 @@ def test_many_small_files_give_each_conversation_once_and_whole(letters, open_co
     expected = [by_hand(letters, messages) for messages in chats]
     held = documents(batch for rank in range(3) for batch in corpus.validation(3, rank, 3))
     assert 8 <= len(held) <= 20
-    assert sorted(held) == sorted(expected[-len(held) :])
 
     stream = corpus.stream(corpus.epoch_rows())
     first, second = documents([next(stream)]), documents([next(stream)])
     assert stream.epoch == 2
     assert first != second
-    assert sorted(first) == sorted(second) == sorted(expected[: -len(held)])
+    assert sorted(first) == sorted(second) == sorted(set(expected) - set(held))
     assert sum(len(ids) for ids, _ in first) >= 0.95 * 128 * corpus.epoch_rows()
+
+
+def test_chats_are_held_out_of_every_file_by_its_size(letters, open_corpus, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "hydratron")
+    write_chats(tmp_path / "chats/a.jsonl", [chat("a", f"{number:04}") for number in range(3000)])
+    write_chats(tmp_path / "chats/b.jsonl", [chat("b", f"{number:04}") for number in range(25)])
+    held = documents(open_corpus("chat", tmp_path / "chats", tokenizer=letters).validation(4))
+    numbers = [int(letters.decode(ids[5:9])) for ids, _ in held if letters.decode(ids[1]) == "a"]
+    assert sorted(number // 100 for number in numbers) == list(range(30)) and len(held) <= 31
+    assert f"Held out for validation: {len(held)} conversation(s)" in caplog.text
+
+
+def test_the_texts_of_one_conversation_are_held_out_together(open_corpus, tmp_path):
+    letters = letter_tokenizer(SHORT_TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]"))
+    chats = [chat(f"{number:02}", "<think>a</think>b", "c", "d") for number in range(40)]
+    (path := tmp_path / "a.json").write_text(json.dumps([{"messages": each} for each in chats]))
+    corpus = open_corpus("chat", path, tokenizer=letters, seq_len=64, val_fraction=0.25)
+    held, trained = documents(corpus.validation(1)), documents([next(corpus.stream(corpus.epoch_rows()))])
+    assert (len(held), len(trained)) == (20, 60)
+    assert not {ids[:3] for ids, _ in held} & {ids[:3] for ids, _ in trained}
 
 
 def test_conversations_that_are_too_long(letters, open_corpus, tmp_path, caplog):
@@ -62,18 +81,18 @@ def test_conversations_that_are_too_long(letters, open_corpus, tmp_path, caplog)
 
     count = "2 of 3 conversations are longer than 20 tokens, the first at .*a.jsonl, line 2"
     caplog.set_level(logging.INFO, "hydratron")
-    assert epoch(corpus()) == [by_hand(letters, fits)]
+    assert epoch(corpus(too_long="drop")) == [by_hand(letters, fits)]
     assert "2 dropped, 0 truncated" in caplog.text
 
     ids, labels = by_hand(letters, long_reply)
     truncating = corpus(too_long="truncate", shuffle=False)
     assert epoch(truncating) == [by_hand(letters, fits), (ids[:20], (*labels[:19], -100))]
     assert "1 dropped, 1 truncated" in caplog.text
-    assert len(epoch(corpus(seq_len=37, too_long="error"))) == 3
-    with pytest.raises(UserError, match=f"{count}.*the longest has 37"):
-        epoch(corpus(too_long="error"))
+    assert len(epoch(corpus(seq_len=37))) == 3
+    with pytest.raises(UserError, match=f"{count}.*data.seq_len=37 fits all"):
+        epoch(corpus())
     with pytest.raises(UserError, match="none is left"):
-        epoch(corpus(seq_len=8))
+        epoch(corpus(seq_len=8, too_long="drop"))
 
 
 def test_a_blend_resumes_exactly_on_other_ranks(letters, open_corpus, tmp_path):
@@ -117,7 +136,8 @@ def test_a_change_misses_the_cache_and_is_refused_at_resume(letters, open_corpus
     changes = {
         "the chat template": {"chat_template": str(tmp_path / "other.jinja")},
         "data.seq_len was 32": {"seq_len": 40},
-        "data.too_long was drop": {"too_long": "error"},
+        "data.too_long was error": {"too_long": "drop"},
+        "data.ignore_keys was None": {"ignore_keys": ["label"]},
     }
     for cause, change in changes.items():
         with pytest.raises(UserError, match=cause):

@@ -115,14 +115,6 @@ def test_the_real_smollm2_tokenizer(tmp_path):
     check(load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path, CHATS, always("<|im_end|>"))
 
 
-@pytest.mark.parametrize("opened", ["", "<think>\n"])
-def test_reasoning_is_supervised_where_the_template_keeps_it(opened, tokenizer, tmp_path):
-    tokenizer.chat_template = THINKING + ASK.replace("assistant\n", "assistant\n" + opened)
-    reply = "<think>\nwell\n</think>\n\nanswer"
-    expected = {False: "answer<|im_end|>", True: reply.removeprefix(opened) + "<|im_end|>"}
-    check(tokenizer, tmp_path, [chat("a", reply, "b", reply)], lambda text, last: expected[last])
-
-
 @pytest.mark.parametrize(
     ("template", "message"),
     [
@@ -131,6 +123,7 @@ def test_reasoning_is_supervised_where_the_template_keeps_it(opened, tokenizer, 
         ("just text", "does not write each message once"),
         (CHATML.replace("im_end", "unknown"), "could not learn to stop"),
         (CHATML.replace("m.content", "m.content[:9]"), "a.jsonl, line 1: .*cannot be located"),
+        (CHATML.replace("in messages", "in messages if m.role != 'system'"), r"leaves out .* 1 \(system\)"),
         (
             "{{ raise_exception('No system!') if messages[0].role == 'system' }}" + CHATML,
             "line 1: .*No system!",

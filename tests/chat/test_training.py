@@ -125,7 +125,7 @@ def test_the_stop_token_outlasts_a_pause_of_the_conversations(data, hf_folder, t
 
 
 def test_prepare_reports_the_conversations_that_are_too_long(data, tmp_path):
-    status, output = hydratron("prepare", *data, "data.seq_len=20", cwd=tmp_path)
+    status, output = hydratron("prepare", *data, "data.seq_len=20", "data.too_long=drop", cwd=tmp_path)
     long = sum(len(by_hand(letter_tokenizer(), messages)[0]) > 20 for messages in TRAIN)
     assert status == 0, output
     assert output.count(f"{long} of {len(TRAIN)} conversations are longer than 20 tokens") == 1

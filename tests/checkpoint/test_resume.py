@@ -153,6 +153,32 @@ def test_retention_deletes_only_this_runs_checkpoints(small, tmp_path):
     assert checkpoints(run_dir) == ["step_00000001", "step_00000002_best", "step_00000005", "step_00000006"]
 
 
+def steps_kept(run_dir):
+    return [int(name[5:]) for name in checkpoints(run_dir)]
+
+
+def test_a_finished_model_outlives_a_longer_run(small, tmp_path):
+    for steps in 2, 7:
+        train(tmp_path, *small, f"trainer.steps={steps}", "checkpoint.every=1", "checkpoint.keep=2")
+    assert steps_kept(tmp_path) == [2, 6, 7]
+
+
+def test_checkpoints_go_only_by_the_setting_that_they_were_saved_under_or_a_typed_one(small, tmp_path):
+    run = [tmp_path, *small, "trainer.steps=12", "checkpoint.every=1"]
+    train(*run, "checkpoint.keep=null", "trainer.stop_at=4")
+    train(*run, "trainer.stop_at=10")
+    assert steps_kept(tmp_path) == [1, 2, 3, 4, 8, 9, 10]
+    train(*run, "checkpoint.keep=2")
+    assert steps_kept(tmp_path) == [11, 12]
+
+
+def test_auto_keeps_the_precision_that_it_chose_first(small, uninterrupted, tmp_path, monkeypatch):
+    for has_bf16, stop in (True, 3), (False, "null"):
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda has=has_bf16: {"avx512_bf16": has})
+        rows = train(tmp_path, *small, "trainer.precision=auto", f"trainer.stop_at={stop}")
+    assert_same_numbers(rows, uninterrupted("trainer.precision=bf16")[0], tolerance=0)
+
+
 def flip_a_byte(path):
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1

@@ -12,6 +12,7 @@ import pytest
 from hydratron.data import prepare
 from hydratron.data.worker import Worker
 from hydratron.errors import UserError
+from hydratron.system import remove_abandoned_drafts
 from tests.data.corpora import numbered_rows, take, write_falcon, write_shards
 
 # A trainer in small: it catches the signals that ask it to stop, and goes on to finish its step.
@@ -77,6 +78,24 @@ def test_a_worker_ends_with_its_killed_parent_and_blocks_no_restart(tmp_path, co
     wait_for(ended)
     assert take(open_corpus("falcon", tmp_path / "meta.json").stream(1), 1) == [[1] * 1000]
     assert not list(tmp_path.glob(".cache/shards/*/*/*.tmp"))
+
+
+def test_a_draft_outlives_a_conversion_that_the_lock_did_not_keep_out(
+    tmp_path, converting, open_corpus, monkeypatch
+):
+    trainer, worker = converting
+    monkeypatch.setattr("fcntl.flock", lambda *_: None)  # as on another node of some file systems
+    assert take(open_corpus("falcon", tmp_path / "meta.json", seq_len=1000).stream(1), 1) == [[1] * 1000]
+    worker.resume()
+    assert trainer.communicate()[0] == "2000 set()\n"
+
+
+def test_another_machines_draft_is_removed_only_when_it_is_old(tmp_path):
+    for name, age in ("fresh", 3600), ("old", 2 * 24 * 3600):
+        (path := tmp_path / f".{name}.4194305.elsewhere.example.tmp").touch()
+        os.utime(path, (time.time() - age,) * 2)
+    remove_abandoned_drafts(tmp_path)
+    assert [path.name[:6] for path in tmp_path.iterdir()] == [".fresh"]
 
 
 def test_ranks_that_start_together_convert_each_shard_once(tmp_path, open_corpus, monkeypatch):

@@ -11,7 +11,7 @@ import fsspec
 import pytest
 from fsspec.asyn import sync
 
-from hydratron.data import describe, prepare
+from hydratron.data import describe, prepare, retrying
 from hydratron.data.files import expand, read_bytes
 from hydratron.data.shard import filesystem_of
 from hydratron.errors import UserError
@@ -22,6 +22,9 @@ class Handler(SimpleHTTPRequestHandler):
     """Serves a folder to those who know the password or the token."""
 
     def send_head(self):
+        if self.server.outage:
+            self.server.outage -= 1
+            return self.send_error(503)
         password = "Basic " + base64.b64encode(b"reader:sesame").decode()
         if self.headers["Authorization"] != password and not self.path.endswith("?token=sesame"):
             return self.send_error(403)
@@ -43,6 +46,7 @@ def server(tmp_path):
     write_falcon(folder, [2, 3, 1])
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
         server.folder, server.downloads, server.withheld = folder, [], ()
+        server.outage = 0  # requests
         server.host = f"127.0.0.1:{server.server_port}"
         server.url = f"http://reader:sesame@{server.host}"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -69,7 +73,9 @@ def test_a_remote_file_folder_and_glob(server, open_corpus, tokenizer):
     (server.folder / "text").mkdir()
     (server.folder / "text/a.txt.gz").write_bytes(gzip.compress(b"Some words from far away."))
     for path in ("text/a.txt.gz", "text", "text/", "text/*.gz"):
-        corpus = open_corpus("text", f"{server.url}/{path}", tokenizer=tokenizer, seq_len=4, shuffle=False)
+        corpus = open_corpus(
+            "text", f"{server.url}/{path}", tokenizer=tokenizer, seq_len=4, val_fraction=0, shuffle=False
+        )
         assert take(corpus.stream(1), 1) == [packed(tokenizer, ["Some words from far away."])[:4]]
 
 
@@ -130,3 +136,16 @@ def test_errors_name_the_file_without_the_credentials(server, open_corpus):
         with pytest.raises(UserError, match=f"{server.host}/{message}") as caught:
             attempt()
         assert "sesame" not in str(caught.value)
+
+
+def test_a_server_in_passing_trouble_is_asked_again(server, open_corpus, monkeypatch):
+    monkeypatch.setattr(retrying, "PAUSES", (0.01,) * 8)
+    server.outage = 7
+    corpus = open_corpus("falcon", f"{server.url}/meta.json", seq_len=4, shuffle=False)
+    server.outage = 10**6
+    with pytest.raises(UserError, match=r"00\.pkl could not be downloaded.*503"):
+        next(corpus.stream(1))
+    server.outage = 7
+    assert take(corpus.stream(5), 1) == numbered_rows(0, 2) + numbered_rows(1, 3)
+    server.outage = 5
+    assert prepare(corpus).shards == 3

@@ -38,7 +38,7 @@ def test_a_moved_corpus_resumes_without_opening_consumed_shards(tmp_path, open_c
 
 def test_the_state_does_not_grow_with_the_corpus(tmp_path, open_corpus):
     state = stopped(open_corpus("falcon", write_falcon(tmp_path, [3] * 90))).state_dict()
-    assert len(json.dumps(state)) < 600
+    assert len(json.dumps(state)) < 800
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,6 @@ def test_the_state_does_not_grow_with_the_corpus(tmp_path, open_corpus):
     [
         (0, numbered_rows(0, 4), "00.pkl has another size"),
         (1, numbered_rows(9, 3), "content of 01.pkl is different"),
-        (4, numbered_rows(9, 3), "content of 04.pkl is different"),
     ],
 )
 def test_a_changed_shard_is_refused_by_name(tmp_path, open_corpus, number, rows, message):
@@ -54,6 +53,59 @@ def test_a_changed_shard_is_refused_by_name(tmp_path, open_corpus, number, rows,
     state = stopped(open_corpus("falcon", meta, **options)).state_dict()
     (tmp_path / f"{number:02}.pkl").write_bytes(pickle.dumps(rows))
     with pytest.raises(UserError, match=message):
+        resumed(open_corpus("falcon", meta, **options), state)
+
+
+def as_format_1(state):
+    added = ("legacy", "prefix", "ignore_keys", "reach", "used_sizes", "used_samples", "validation")
+    kept = {key: value for key, value in state["sources"]["main"].items() if key not in added}
+    return state | {"version": 1, "sources": {"main": kept | {"held_out": 1.0}}}
+
+
+@pytest.mark.parametrize("stored", [dict, as_format_1])
+@pytest.mark.parametrize("repaired_rows", [3, 5])
+def test_a_bad_shard_leaves_the_stream_in_place_and_may_be_repaired(
+    tmp_path, open_corpus, stored, repaired_rows
+):
+    meta, options = write_falcon(tmp_path, [3] * 6), {"window": 1, "shuffle": False, "vocab_size": 9999}
+    (tmp_path / "03.pkl").write_bytes(pickle.dumps(numbered_rows(20, 3)))
+    stream = open_corpus("falcon", meta, **options).stream(2)
+    rows = take(stream, 4)
+    before = stream.state_dict()
+    with pytest.raises(UserError, match=r"03\.pkl, row 0"):
+        next(stream)
+    assert stream.state_dict() == before
+
+    (tmp_path / "03.pkl").write_bytes(pickle.dumps(numbered_rows(3, repaired_rows)))
+    rows += take(resumed(corpus := open_corpus("falcon", meta, **options), stored(before)), 8)
+    assert rows == take(open_corpus("falcon", meta, **options).stream(2), 12)
+    with pytest.raises(UserError, match=r"03\.pkl"):
+        corpus.stream(2).load_state_dict(stored(before), exact=True)
+    (tmp_path / "00.pkl").write_bytes(pickle.dumps(numbered_rows(0, 4)))
+    with pytest.raises(UserError, match="size"):
+        resumed(open_corpus("falcon", meta, **options), stored(before))
+
+
+def test_repairs_that_change_the_sizes_leave_the_held_out_part_alone(tmp_path, open_corpus):
+    for number in range(80):
+        np.save(tmp_path / f"{number:02}.npy", 1000 * number + np.arange(200))
+    options = {"shuffle": False, "seq_len": 8, "val_fraction": 0.1}
+    corpus = open_corpus("tokens", tmp_path, **options)
+    state, held = stopped(corpus, 20).state_dict(), unpadded(corpus.validation(1))
+    for number in sorted(set(range(60, 80)) - {token // 1000 for token in flat(held)})[:3]:
+        np.save(tmp_path / f"{number:02}.npy", 1000 * number + np.arange(900))
+    repaired = open_corpus("tokens", tmp_path, **options)
+    assert unpadded(repaired.validation(1)) != held
+    assert take(resumed(repaired, state), 30) == take(stopped(corpus, 20), 30)
+    assert unpadded(repaired.validation(1)) == held
+
+
+def test_a_corpus_of_the_same_names_and_sizes_is_no_repair(tmp_path, open_corpus):
+    meta, options = write_falcon(tmp_path, [2] * 5), {"window": 1, "shuffle": False}
+    state = stopped(open_corpus("falcon", meta, **options), 2).state_dict()
+    for number in range(4):
+        (tmp_path / f"{number:02}.pkl").write_bytes(pickle.dumps(numbered_rows(number + 9, 2)))
+    with pytest.raises(UserError, match="content of several files is different"):
         resumed(open_corpus("falcon", meta, **options), state)
 
 
@@ -113,5 +165,5 @@ def test_sources_go_on_where_they_stopped_when_a_blend_changes(tmp_path, open_co
     with pytest.raises(UserError, match=r"data\.sources\.code is gone"):
         resumed(blend(main=1), stream.state_dict())
     validation = unpadded(blend(main=1, code=1).validation(2))
-    assert sorted(flat(validation)) == flat(numbered_rows(2, 2)) + list(range(50_360, 50_400))
-    assert [row[0] for row in validation[:2]] == [50_360, 3000]
+    assert sorted(flat(validation))[:8] == flat(numbered_rows(2, 2)) and len(flat(validation)) == 48
+    assert [row[0] // 1000 for row in validation[:2]] == [50, 3]

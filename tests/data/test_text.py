@@ -3,11 +3,13 @@ import gzip
 import json
 import lzma
 import random
+from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from hydratron.data import describe, encoder, load_tokenizer, prepare
@@ -111,6 +113,12 @@ BAD = {
     "surrogate.jsonl": (b'{"text": "a\\n\\ud800"}\n', "line 1: the text is not valid UTF-8"),
     "long.jsonl": (b'{"text": "a"}\n{"text": "%s"}\n' % (b"a" * 2000), "line 2: a record is longer"),
     "latin1.txt": (b"a\nb\ncaf\xe9\n", "line 3: the text is not valid UTF-8"),
+    "utf16.txt": ("a few words".encode("utf-16-le"), "line 1: .*UTF-16.*Save it as UTF-8"),
+    "russian.txt": ("добрый день друзья".encode("utf-16-be"), "UTF-16"),
+    "marked.txt": ("a few words".encode("utf-16"), "UTF-16"),
+    "appended.txt": (b"a\nb\n" + "more".encode("utf-32-le"), "line 3: .*UTF-32"),
+    "utf16.jsonl": (LINES.encode("utf-16-le"), "line 1: .*UTF-16"),
+    "utf16.json": (json.dumps(TEXTS).encode("utf-16-be"), "line 1: .*UTF-16"),
     "cut.json": (b'[\n{"text": "a"},\n{"text": "b"}', "line 3: not valid JSON"),
     "comma.json": (b'[\n{"text": "a"},\n{"text":\n "b",,}\n]', "line 4: not valid JSON"),
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-9], "could not be decompressed"),
@@ -129,17 +137,73 @@ def test_bad_text_is_named_with_its_line(tmp_path, tokenizer, monkeypatch, name)
         read_tokens("text", tmp_path / name, tokenizer)
 
 
-def test_a_single_small_file_has_its_end_held_out(tmp_path, open_corpus, tokenizer):
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [("[" * 50_000 + "]" * 50_000, "nested"), ("9" * 5000, "digits")],
+    ids=["deep", "long"],
+)
+def test_json_that_python_cannot_hold_is_named(tmp_path, tokenizer, name, value, cause):
+    (tmp_path / name).write_text(f'{{"text": "a"}}\n{{"text": "b", "more": {value}}}\n')
+    with pytest.raises(UserError, match=f"{name}, line 2: .*{cause}"):
+        read_tokens("text", tmp_path / name, tokenizer)
+
+
+def test_a_single_small_file_has_a_part_held_out(tmp_path, open_corpus, tokenizer):
     (tmp_path / "a.txt").write_text(prose(400), "utf-8")
-    tokens = packed(tokenizer, [prose(400)])
+    tokens, parts = packed(tokenizer, [prose(400)]), []
     for seed, seq_len in [(0, 64), (1, 50)]:
         options = {"tokenizer": tokenizer, "seed": seed, "seq_len": seq_len, "shuffle": False}
         corpus = open_corpus("text", tmp_path / "a.txt", **options)
-        held = flat(unpadded(corpus.validation(4)))
-        assert held == tokens[-round(len(tokens) / 100) :]
-        rows = (len(tokens) - len(held)) // seq_len
-        assert flat(take(corpus.stream(rows + 1), 1)) == tokens[: rows * seq_len] + tokens[:seq_len]
+        parts.append(held := flat(unpadded(corpus.validation(4))))
+        assert abs(len(held) - len(tokens) / 100) < 2
+        trained = flat(take(corpus.stream((len(tokens) - len(held)) // seq_len), 1))
+        whole = (trained[:at] + held + trained[at:] for at in range(len(trained)))
+        assert tokens[: len(trained) + len(held)] in whole
+    assert parts[0] == parts[1]
     assert str(describe(corpus.stream(2))[1].origins[0]) == f"{tmp_path}/a.txt, tokens 50-99"
+
+
+def with_beginning(tokenizer, template):
+    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    backend.add_special_tokens(["<s>", "<|eot|>"])
+    special = [(token, backend.token_to_id(token)) for token in ("<s>", "<|eot|>")]
+    backend.post_processor = processors.TemplateProcessing(single=template, special_tokens=special)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="<|eot|>")
+
+
+@pytest.mark.parametrize("template", ["<s> $A", "$A", "<s> $A <|eot|>"])
+def test_a_document_begins_as_the_tokenizer_begins_a_text(tmp_path, tokenizer, monkeypatch, template):
+    monkeypatch.setattr(encoder, "PASSAGE", 300)
+    tokenizer, texts = with_beginning(tokenizer, template), [*TEXTS, prose(400)]
+    ending = [] if template.endswith(">") else [tokenizer.eos_token_id]
+    expected = flat(tokenizer(text).input_ids + ending for text in texts)
+    assert expected.count(tokenizer.bos_token_id) == len(texts) * template.startswith("<s>")
+    assert read_tokens("text", write_jsonl(tmp_path / "a.jsonl", texts), tokenizer) == expected
+
+
+def test_the_token_between_documents_can_be_named(tmp_path, open_corpus, tokenizer):
+    instruct, path = with_beginning(tokenizer, "<s> $A"), write_jsonl(tmp_path / "a.jsonl", ["a", "b"])
+    options = {"tokenizer": instruct, "seq_len": 6, "val_fraction": 0}
+    corpus = open_corpus("text", path, separator="<|endoftext|>", **options)
+    assert describe(corpus.stream(1), instruct)[0].text == "<s>a<|endoftext|><s>b<|endoftext|>"
+    assert corpus.stop_tokens == [tokenizer.eos_token_id]
+    with pytest.raises(UserError, match=r"data\.separator is another"):
+        open_corpus("text", path, **options).stream(1).load_state_dict(corpus.stream(1).state_dict())
+    with pytest.raises(UserError, match=r"</s> is no token.*<\|eot\|>"):
+        open_corpus("text", path, separator="</s>", **options)
+    np.save(tmp_path / "a.npy", np.array([5, 0, 6, 7, 0, 8]))
+    with pytest.raises(UserError, match="raw text, and there are none"):
+        open_corpus("tokens", tmp_path / "a.npy", separator="<|endoftext|>", **options)
+    corpus = open_corpus(
+        "tokens", tmp_path / "a.npy", separator="<|endoftext|>", isolate_documents=True, **options
+    )
+    assert next(corpus.stream(1)).positions.tolist() == [[0, 1, 0, 1, 2, 0]]
+
+
+def test_a_stray_nul_is_text(tmp_path, tokenizer):
+    (tmp_path / "a.txt").write_text("one\0two")
+    assert read_tokens("text", tmp_path / "a.txt", tokenizer) == packed(tokenizer, ["one\0two"])
 
 
 def test_line_ends_do_not_move_the_held_out_part(tmp_path, open_corpus, tokenizer):
@@ -159,10 +223,11 @@ def test_whole_documents_are_held_out_and_samples_name_their_lines(tmp_path, ope
     (tmp_path / "README.md").touch()
     corpus = open_corpus("text", tmp_path, tokenizer=tokenizer, seq_len=32, val_fraction=0.1)
     assert "README.md" in caplog.text
-    assert flat(unpadded(corpus.validation(2))) in [packed(tokenizer, texts[-held:]) for held in range(3, 13)]
+    *held, rest = tokenizer.decode(flat(unpadded(corpus.validation(2)))).split(tokenizer.eos_token)
+    assert rest == "" and 5 <= len(held) <= 7 and set(held) < set(texts)
     for sample in describe(corpus.stream(8), tokenizer):
         origin = sample.origins[0]
-        offset = 30 if origin.file.endswith("b.jsonl") else 0
+        offset = {"a": 0, "b": 30, "c": 58}[Path(origin.file).stem]
         assert origin.unit == "line" and sample.text == tokenizer.decode(sample.tokens)
         assert sample.text.split(tokenizer.eos_token)[0] in texts[offset + origin.first - 1]
 
@@ -176,7 +241,9 @@ def test_another_tokenizer_or_field_misses_the_cache_and_cannot_resume(tmp_path,
         (llama_style(prose(99)), None, "tokenizer"),
         (tokenizer, "title", "field"),
     ]:
-        stream = open_corpus("text", path, tokenizer=each, field=field, seq_len=8, shuffle=False).stream(1)
+        stream = open_corpus(
+            "text", path, tokenizer=each, field=field, seq_len=8, shuffle=False, val_fraction=0
+        ).stream(1)
         assert take(stream, 1) == [packed(each, [prose(9)])[:8]]
         state = state or stream.state_dict()
         if cause:

@@ -55,8 +55,8 @@ def test_a_local_array_is_mapped_where_it_lies(tmp_path, open_corpus):
     np.save(tmp_path / "a.npy", table)
     corpus = open_corpus("tokens", tmp_path / "a.npy")
     assert corpus.seq_len == 100
-    assert unpadded(corpus.validation(4)) == table[990:].tolist()
-    assert sorted(take(corpus.stream(990), 1)) == table[:990].tolist()
+    assert len(held := unpadded(corpus.validation(4))) == 10
+    assert sorted(held + take(corpus.stream(990), 1)) == table.tolist()
     assert sum(path.stat().st_size for path in (tmp_path / ".cache").rglob("*") if path.is_file()) < 1000
 
 
@@ -90,23 +90,3 @@ def test_a_validation_set_without_targets_is_an_error(tmp_path, open_corpus):
     np.save(tmp_path / "val.npy", np.arange(1))
     with pytest.raises(UserError, match=r"nothing to predict \(.*val\.npy\)"):
         list(open_corpus("tokens", tmp_path, val_path=tmp_path / "val.npy").validation(2))
-
-
-@pytest.mark.parametrize(
-    ("files", "size", "held"), [(1, 10**6, 10**4), (250, 10**4, 25_000), (50, 2**30 - 1, 2**23)]
-)
-def test_one_percent_is_held_out_up_to_a_limit(tmp_path, open_corpus, files, size, held):
-    for number in range(files):
-        with (tmp_path / f"{number}.npy").open("wb") as file:
-            file.truncate(size)  # sparse, and never read
-    (source,) = open_corpus("tokens", tmp_path, seq_len=2).sources
-    shares = [
-        sum(s.size * (s.part[1] - s.part[0]) for s in part) for part in (source.train, source.validation)
-    ]
-    assert shares == pytest.approx([files * size - held, held])
-
-
-def test_an_empty_last_file_does_not_become_the_validation_set(tmp_path, open_corpus):
-    np.save(tmp_path / "a.npy", np.arange(300))
-    np.save(tmp_path / "b.npy", np.arange(0))
-    assert unpadded(open_corpus("tokens", tmp_path, seq_len=4).validation(1)) == [[297, 298, 299]]

@@ -64,6 +64,26 @@ def test_a_longer_grid_trains_only_the_new_job(sweep):
 
 
 @pytest.mark.slow
+def test_jobs_from_before_an_edit_of_the_experiment_are_not_ranked_with_new_ones(small, tmp_path):
+    (tmp_path / "experiment").mkdir()
+    sweep = ["-m", "--config-dir", tmp_path, "+experiment=mine", *quiet(small), f"run_dir={tmp_path}/sweep"]
+
+    def run(decay, *overrides):
+        (tmp_path / "experiment/mine.yaml").write_text(
+            f"# @package _global_\noptim: {{weight_decay: {decay}}}"
+        )
+        status, output = support.command(*sweep, *overrides)
+        return status, {row["job"]: (row["status"], row["rank"]) for row in table(output)}, output
+
+    run(0.1, "seed=choice(1)")
+    run(0.1, "seed=choice(2)", "trainer.stop_at=3")
+    status, jobs, output = run(0.2, "seed=1,2,3")
+    assert status == 1 and "optim.weight_decay: 0.1 -> 0.2 after step 3" in output, output
+    assert jobs == {"seed=1": ("failed", "-"), "seed=2": ("finished", "-"), "seed=3": ("finished", "1")}
+    assert run(0.1, "seed=choice(1)")[:2] == (0, {"seed=1": ("finished", "1")})
+
+
+@pytest.mark.slow
 def test_a_sweep_killed_half_way_is_continued(small, tmp_path):
     folder = tmp_path / "sweep"
     arguments = ["-m", *quiet(small), *LONG, "distributed.nproc=2", "seed=1,-1,2", f"run_dir={folder}"]

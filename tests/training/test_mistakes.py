@@ -1,14 +1,17 @@
 """The usual mistakes of a first day."""
 
 import json
+import re
+import resource
 
+import numpy as np
 import pytest
 
 from hydratron.checkpoint.export import export
 from hydratron.checkpoint.folder import find_checkpoint
 from hydratron.data import demo
 from hydratron.errors import UserError
-from tests.support import QUIET, SMALL_MODEL, assert_same_numbers, command, read_metrics, train
+from tests.support import QUIET, SMALL_MODEL, assert_same_numbers, command, hydratron, read_metrics, train
 
 TEXT = "the value of self is returned by the import of a module. " * 60
 ON_TEXT = [*SMALL_MODEL[1:], "data=text", "data.seq_len=16", "trainer.steps=3"]
@@ -77,10 +80,59 @@ def test_a_run_that_can_hardly_learn_says_so(settings, warning, corpus, tmp_path
     assert warning in capsys.readouterr().out
 
 
-def test_a_finished_run_names_the_changes_that_it_did_not_use(small, tmp_path, capsys):
-    train(tmp_path, *small)
-    train(tmp_path, *small, "optim.lr=0.5", "trainer.log_every=2")
-    assert "Nothing was trained with the new optim.lr." in capsys.readouterr().out
+def test_a_finished_run_does_not_pass_for_one_with_other_settings_or_data(book, tmp_path):
+    (tmp_path / "val.txt").write_text(TEXT[:300])
+    run = [tmp_path / "run", *book, f"data.val_path={tmp_path}/val.txt"]
+    rows = train(*run)
+    assert train(*run, "trainer.log_every=2", "trainer.precision=auto", "data.workers=1") == rows
+    for change in "optim.lr=0.5", "trainer.steps=2", "trainer.eval_tokens=16":
+        with pytest.raises(UserError, match=f"had other settings:\n  {change.split('=')[0]}: "):
+            train(*run, change)
+    for name, cause in ("val.txt", "validation files are different"), ("book.txt", r"content of book\.txt"):
+        (tmp_path / name).write_text((tmp_path / name).read_text().replace("self", "this"))
+        with pytest.raises(UserError, match=cause):
+            train(*run)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "train run_dir=s3://bucket/run",
+        "train -m seed=1,2 run_dir=gs://bucket/run",
+        "train hydra.run.dir=s3://bucket/run",
+        "train checkpoint.init_from=s3://bucket/run run_dir=.",
+        "export run s3://bucket/run",
+    ],
+)
+def test_a_url_never_becomes_a_local_folder(arguments, tmp_path):
+    (folder := tmp_path / "here").mkdir()
+    (tmp_path / "here/.keep").touch()
+    status, output = hydratron(*arguments.split(), cwd=folder)
+    assert status == 1 and re.fullmatch(r"error: .* must be a path on this machine.*bucket/run\n", output), (
+        output
+    )
+    assert [path.name for path in folder.iterdir()] == [".keep"]
+
+
+def test_few_file_descriptors_are_raised_or_named(tmp_path):
+    for number in range(120):
+        np.save(tmp_path / f"{number}.npy", np.ones(40_000, np.uint16))
+    run = [
+        *QUIET,
+        *SMALL_MODEL,
+        "data=tokens",
+        f"data.path={tmp_path}/*.npy",
+        "data.seq_len=16",
+        "data.window=120",
+    ]
+    run += ["trainer.steps=1", "data.val_fraction=0", f"run_dir={tmp_path}/run"]
+
+    def limited(hard):
+        return command(*run, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (100, hard)))
+
+    status, output = limited(100)
+    assert status == 1 and "`ulimit -n`" in output and "Traceback" not in output, output
+    assert limited(1000)[0] == 0
 
 
 def test_a_run_or_a_sweep_in_the_wrong_place_is_recognised(small, corpus, tmp_path):

@@ -12,10 +12,10 @@ from safetensors.torch import save_file
 
 from hydratron.checkpoint.chunks import StoredTensors, chunk_of
 from hydratron.checkpoint.folder import MODEL_FILES, find_checkpoint, find_damage, read_state
-from hydratron.config.schema import ModelConfig
+from hydratron.checkpoint.model_files import config_file, saved_model
 from hydratron.engine import reader
 from hydratron.errors import UserError
-from hydratron.model.description import Description, describe
+from hydratron.model.description import Description
 from hydratron.model.tensors import Stored, TensorSpec, stored_tensors, tensor_specs
 from hydratron.waiting import announced
 
@@ -36,7 +36,7 @@ def export(source: Path, out: Path, dtype_name: str | None = None) -> Path:
     if problem := find_damage(folder):
         raise UserError(f"{folder} is damaged: {problem}. Name an older checkpoint's folder instead.")
     state = read_state(folder)
-    model = describe(ModelConfig(), folder / MODEL_FILES)
+    model = saved_model(folder)
     # bf16 would round away small updates, so it is chosen only where the model never was anything else.
     always_bf16 = state["precision"] == "bf16" and model.config.dtype == torch.bfloat16
     dtype_name = dtype_name or ("bfloat16" if always_bf16 else "float32")
@@ -45,7 +45,7 @@ def export(source: Path, out: Path, dtype_name: str | None = None) -> Path:
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
         draft = Path(shutil.copytree(folder / MODEL_FILES, Path(scratch, "model")))
-        config = json.loads((draft / "config.json").read_bytes())
+        config = json.loads(config_file(model.config))
         config["dtype"] = config["torch_dtype"] = dtype_name
         (draft / "config.json").write_text(json.dumps(config, indent=2))
         with announced("converting the weights"):

@@ -1,4 +1,4 @@
-"""Checkpoints as folders: their names, checksums, publication and retention. Nothing here needs torch.
+"""Checkpoints as folders: their names, checksums and publication. Nothing here needs torch.
 
 A checkpoint is written as step_N.partial and renamed once every file is on disk, so a folder named step_N
 was complete at some time. Checksums tell whether it still is.
@@ -107,14 +107,3 @@ def set_aside(folder: Path) -> Path:
 def remove_partial(root: Path) -> None:
     for folder in root.glob("step_*.partial"):
         shutil.rmtree(folder)
-
-
-def apply_retention(root: Path, keep: int, run_id: str) -> None:
-    def is_ours(folder: Path) -> bool:
-        try:
-            return not folder.is_symlink() and read_state(folder)["run_id"] == run_id
-        except (OSError, ValueError, KeyError, UserError):
-            return False
-
-    for folder in list(filter(is_ours, list_checkpoints(root)))[keep:]:
-        shutil.rmtree(folder.rename(partial_folder(folder)))  # a kill must not leave half of one in sight

@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from hydratron.checkpoint.folder import MODEL_FILES, read_state
+from hydratron.data.legacy import began_as_legacy
 from hydratron.data.tokenizer import GENERIC_CLASSES
+from hydratron.model.description import UNDECLARED_FIELDS, Description, describe_fields, read_config
 
 log = logging.getLogger(__name__)
 
@@ -15,18 +18,34 @@ log = logging.getLogger(__name__)
 def model_files(
     config: Any, tokenizer: Any, source: Path | None, stop_tokens: Sequence[int] = ()
 ) -> dict[str, bytes]:
-    """`source` is the folder that the model came from, if any. `stop_tokens` end a turn of a conversation."""
-    files = {"config.json": json.dumps(_portable(config), indent=2, sort_keys=True).encode()}
+    """`source` is the folder that the model came from, if any. `stop_tokens` end a turn or a document."""
+    files = {"config.json": config_file(config)}
     if source and (source / "generation_config.json").exists():
         files["generation_config.json"] = (source / "generation_config.json").read_bytes()
-    if stop_tokens:  # a base model would stop at end-of-text only
-        generation = json.loads(files.get("generation_config.json", "{}"))
-        ends = generation.get("eos_token_id", config.eos_token_id)
-        ends = [*stop_tokens, *(ends if isinstance(ends, list) else [ends])]
+    generation = json.loads(files.get("generation_config.json", "{}"))
+    ends = generation.get("eos_token_id", config.eos_token_id)
+    ends = ends if isinstance(ends, list) else [ends]
+    if set(stop_tokens) - set(ends):  # a base model would stop at end-of-text only
+        ends = [*stop_tokens, *ends]
         generation["eos_token_id"] = [token for token in dict.fromkeys(ends) if token is not None]
         generation.pop("_from_model_config", None)  # with it, transformers may prefer config.json
         files["generation_config.json"] = json.dumps(generation, indent=2).encode()
     return files if tokenizer is None else files | _tokenizer_files(tokenizer, config.model_type)
+
+
+def config_file(config: Any) -> bytes:
+    return json.dumps(_portable(config), indent=2, sort_keys=True).encode()
+
+
+def saved_model(checkpoint: Path) -> Description:
+    """The model that a checkpoint's weights were trained as."""
+    fields = read_config(checkpoint / MODEL_FILES / "config.json")
+    if began_as_legacy(read_state(checkpoint)["data"]):  # that release copied fields that it did not follow
+        for name in (*UNDECLARED_FIELDS, *(["layer_types"] if fields["model_type"] == "mistral" else [])):
+            fields.pop(name, None)
+        if fields.get("pad_token_id") is not None:
+            fields["pad_token_id"] %= fields["vocab_size"]
+    return describe_fields(fields)
 
 
 def _tokenizer_files(tokenizer: Any, model_type: str) -> dict[str, bytes]:

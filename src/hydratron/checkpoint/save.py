@@ -7,22 +7,21 @@ gathered, and any layout can read the result.
 import io
 import json
 import logging
-import shutil
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint import CheckpointException
 
 from hydratron.checkpoint import folder as folders
 from hydratron.checkpoint.chunks import MASTER, Chunk, write_chunks
 from hydratron.checkpoint.load import slot_chunks
+from hydratron.checkpoint.retention import Retention
+from hydratron.checkpoint.room import check_room, explained
 from hydratron.engine.ranks import Ranks
 from hydratron.errors import UserError
 from hydratron.model.architecture import Architecture
@@ -33,23 +32,31 @@ from hydratron.waiting import announced
 
 log = logging.getLogger(__name__)
 
+CHUNK_HEADER_BYTES = 2000  # of torch's container, and of the index
+
 
 class Saver:
     def __init__(
         self,
-        root: Path,
-        keep: int | None,
+        retention: Retention,
         ranks: Ranks,
         slots: Sequence[Slot],
         arch: Architecture,
         model_files: Mapping[str, bytes],
     ) -> None:
-        self._root, self._keep, self._slots, self._model_files = root, keep, slots, model_files
+        self._root, self._retention = retention.root, retention
+        self._slots, self._model_files = slots, model_files
         # The writing thread needs a group of its own: its messages must not mix with the step's.
         self._ranks = replace(ranks, hosts=dist.new_group(backend="gloo", timeout=ranks.timeout))
         self._blobs = _extra_states(arch) if ranks.rank == 0 else {}
         self._copies: list[Chunk] = []
         self._work: Future[None] | None = None
+
+    def check_room(self, saves: int, with_optimizer: bool) -> None:
+        """Refuse a run whose `saves` checkpoints could not be written."""
+        tensors = sum(chunk.data.nbytes + CHUNK_HEADER_BYTES for chunk in self._chunks(with_optimizer))
+        own_bytes = tensors + sum(map(len, self._model_files.values()))
+        check_room(self._retention, self._ranks, own_bytes, saves)
 
     def reserve(self) -> None:
         """Get the memory for background saves now and on the side: touching it first is the slow part."""
@@ -79,7 +86,7 @@ class Saver:
         def write() -> None:
             if copied:
                 copied.synchronize()
-            with self._explained(folder := folders.step_folder(self._root, step)):
+            with explained(folder := folders.step_folder(self._root, step), self._ranks.rank):
                 write_chunks(folders.partial_folder(folder), chunks, self._blobs, self._ranks.hosts)
 
         self._then(write)
@@ -89,6 +96,15 @@ class Saver:
     def commit(self, state: dict[str, Any]) -> None:
         """Complete the checkpoint. `state` holds `step`, `run_id` and whatever else a resume needs."""
         self._then(lambda: self._complete(state))
+
+    def prune(self, proven_step: int) -> None:
+        """Apply retention, once the checkpoint that is being written is complete."""
+
+        def apply() -> None:
+            with explained(self._root, 0):
+                self._retention.apply(proven_step)
+
+        self._then(lambda: self._ranks.from_first(apply))
 
     def check(self) -> None:
         """Raise the error of a write that has failed."""
@@ -132,20 +148,18 @@ class Saver:
         partial, rank = folders.partial_folder(folder), self._ranks.rank
 
         def finish_own_files() -> dict[str, str]:
-            with self._explained(folder):
+            with explained(folder, rank):
                 files = list(partial.glob(f"__{rank}_*.distcp"))
                 if rank == 0:
                     files += [partial / ".metadata", *self._write_small_files(partial, state)]
                 return folders.checksums(partial, files)
 
         def publish() -> None:
-            with self._explained(folder):
+            with explained(folder, rank):
                 if missing := [name for name in sums if not (partial / name).exists()]:
-                    raise OSError(f"rank 0 cannot see {missing[0]}; run_dir must be shared by all machines")
+                    raise UserError(f"rank 0 cannot see {missing[0]}; run_dir must be shared by all machines")
                 folders.publish(folder, sums)
                 log.debug("saved %s", folder)
-                if self._keep:
-                    folders.apply_retention(self._root, self._keep, state["run_id"])
 
         sums = {
             name: value for part in self._ranks.together(finish_own_files) for name, value in part.items()
@@ -165,21 +179,6 @@ class Saver:
         for name, content in files.items():
             write_durably(partial / name, content)
             yield partial / name
-
-    @contextmanager
-    def _explained(self, folder: Path) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, CheckpointException) as error:
-            failures = (
-                error.failures if isinstance(error, CheckpointException) else {self._ranks.rank: (error,)}
-            )
-            rank, (cause, *_) = min(failures.items())
-            free = shutil.disk_usage(next(path for path in folder.parents if path.exists())).free
-            raise UserError(
-                f"rank {rank} could not write {folder}: {cause} ({free / 1e9:.1f} GB are free there). "
-                "Earlier checkpoints are intact: make room or fix the disk, then repeat the command."
-            ) from None
 
 
 def _pickled(value: Any) -> bytes:

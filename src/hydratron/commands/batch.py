@@ -23,7 +23,7 @@ def run(run_dir: Path, step: int, full: bool) -> None:
         raise UserError(f"this run has the steps {starts[0]['step'] + 1} to {cfg.trainer.steps}, not {step}")
     newest = next(iter(list_checkpoints(folder.checkpoints)), None)
     parts = gather_ingredients(cfg, model_folder(cfg, run_dir), newest)
-    with parts.open_corpus(cfg) as corpus:
+    with parts.open_corpus(cfg, start["data"]) as corpus:
         stream = corpus.stream(cfg.trainer.global_batch)
         stream.load_state_dict(start["data"])
         stream.skip(step - 1 - start["step"])

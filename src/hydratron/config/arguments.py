@@ -8,6 +8,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from hydratron.config.compose import nearest_key
+from hydratron.config.data import local_path
 from hydratron.errors import UserError
 
 _FLAGS = """help hydra-help version cfg resolve package run multirun shell-completion config-path config-name
@@ -15,7 +16,7 @@ config-dir experimental-rerun info"""
 _FOLDER_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
 _OVERRIDE = re.compile(r"[^-][^=]*=.*|~.+", re.DOTALL)
 _PATH = re.compile(
-    r"(\+*(?:run_dir|[\w.]+\.(?:\w*path|root|cache_dir|tokenizer|chat_template|init_from)))=(.+)"
+    r"(\+*(?:run_dir|[\w.]+\.(?:\w*path|root|cache_dir|tokenizer|chat_template|separator|init_from)))=(.+)"
 )
 
 
@@ -30,6 +31,9 @@ def for_hydra(arguments: list[str]) -> list[str]:
         if before in _FOLDER_FLAGS or not _OVERRIDE.fullmatch(word):
             flags.append(word)
         else:
+            key, _, value = word.lstrip("+").partition("=")
+            if key in ("hydra.run.dir", "hydra.sweep.dir"):  # run_dir is checked as Hydra resolves it
+                local_path(value, key)
             overrides.append(_quoted(*path.groups()) if (path := _PATH.fullmatch(word)) else word)
     return overrides + flags
 

@@ -12,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from hydratron.config.data import local_path
 from hydratron.config.schema import Config
 from hydratron.errors import UserError
 
@@ -21,7 +22,9 @@ CONF_DIR = Path(__file__).parent.parent / "conf"
 def register_defaults() -> None:
     """Make the schema's defaults the base of conf/config.yaml, so that every key can be overridden."""
     ConfigStore.instance().store(name="schema", node=Config().model_dump())
-    OmegaConf.register_new_resolver("with_home", lambda path: str(Path(str(path)).expanduser()), replace=True)
+    OmegaConf.register_new_resolver(
+        "with_home", lambda path: str(local_path(str(path), "run_dir")), replace=True
+    )
 
 
 def compose(overrides: Sequence[str] = ()) -> Config:
@@ -42,15 +45,25 @@ def validate(composed: DictConfig, overrides: Sequence[str] | None = None) -> Co
     except ValidationError as error:
         raise UserError(explain(error)) from None
     # A preset may hold settings for choices that were not made, but what the user types must take effect.
-    typed = {override.lstrip("+").split("=")[0] for override in overrides}
+    typed = typed_keys(overrides)
     if "optim.momentum" in typed and cfg.optim.kind != "muon":
         raise UserError("optim.momentum is Muon's; set optim.beta1, or choose optim=muon")
     if "optim.decay" in typed and cfg.optim.schedule != "wsd":
         raise UserError("optim.decay belongs to optim.schedule=wsd; did you mean optim.weight_decay?")
+    if "trainer.eval_tokens" in typed:
+        if "trainer.eval_batches" in typed and cfg.trainer.eval_batches != "auto":
+            raise UserError(
+                "trainer.eval_tokens and trainer.eval_batches both limit evaluation; give only one"
+            )
+        cfg = cfg.with_trainer(eval_batches="auto")
     return _with_one_length(cfg, typed)
 
 
-def _with_one_length(cfg: Config, typed: set[str]) -> Config:
+def typed_keys(overrides: Sequence[str]) -> frozenset[str]:
+    return frozenset(override.lstrip("+").split("=")[0] for override in overrides)
+
+
+def _with_one_length(cfg: Config, typed: frozenset[str]) -> Config:
     """`trainer.epochs` replaces `trainer.steps`, unless only the latter is on the command line."""
     if cfg.trainer.epochs is None or "trainer.steps" not in typed:
         return cfg

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from hydratron.config.section import Section
+from hydratron.errors import UserError
 
 SourceKind = Literal["demo", "falcon", "text", "tokens", "chat"]
 
@@ -19,7 +20,7 @@ _OPTIONS = {
     "falcon": ("path", "val_path", "root", "field"),
     "text": ("path", "val_path", "val_fraction", "field"),
     "tokens": ("path", "val_path", "val_fraction"),
-    "chat": ("path", "val_path", "val_fraction", "field", "too_long"),
+    "chat": ("path", "val_path", "val_fraction", "field", "too_long", "ignore_keys"),
     "blend": (),
 }
 _PATHS = ("path", "val_path", "root")
@@ -37,6 +38,13 @@ def redact(text: str) -> str:
     return re.sub(r"(://[^\s?]*)\?[^\s'\"]*[^\s'\":,.]", r"\1", text)
 
 
+def local_path(path: str, name: str) -> Path:
+    """For what is written, locked or mapped. `Path` would take s3://bucket for the folder `s3:`."""
+    if is_url(path):
+        raise UserError(f"{name} must be a path on this machine or a mounted file system, not {redact(path)}")
+    return Path(path).expanduser()
+
+
 def _absolute(path: str) -> str:
     return path if is_url(path) else str(Path(path).expanduser().absolute())
 
@@ -50,12 +58,13 @@ class _Files(Section):
     val_fraction: float | None = Field(None, ge=0, le=0.5)  # held out without val_path; unset is 0.01
     root: str | None = None  # falcon: what the listed names are relative to
     field: str | None = None  # the JSON key or Parquet column; unset is `text`, else `content`
-    too_long: Literal["drop", "truncate", "error"] | None = None  # chat: longer than a row; unset is drop
+    too_long: Literal["drop", "truncate", "error"] | None = None  # chat: longer than a row; unset is error
+    ignore_keys: list[str] | None = None  # chat: keys of records and messages to train without
 
     @model_validator(mode="after")
     def _check_options(self) -> Self:
         allowed = _OPTIONS[self.kind]
-        for option in (*_PATHS, "val_fraction", "field", "too_long"):
+        for option in (*_PATHS, "val_fraction", "field", "too_long", "ignore_keys"):
             value = getattr(self, option)
             if value == "":
                 raise ValueError(f"`{option}` is empty. Give it a value, or set it to null.")
@@ -86,6 +95,7 @@ class DataConfig(_Files):
     sources: dict[str, SourceConfig] = Field(default_factory=dict)
     tokenizer: str | None = None  # a hub id, a folder or "demo"; unset is the model's
     chat_template: str | None = Field(None, min_length=1)  # a Jinja file, or the tokenizer to take it from
+    separator: str | None = Field(None, min_length=1)  # the token after each document; unset is end-of-text
     isolate_documents: bool = False  # no attention across documents; conversations never have any
     seq_len: int | None = Field(None, ge=2)  # unset is the rows' own length, else 2048
     shuffle: bool = True

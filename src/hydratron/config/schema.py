@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from hydratron.config.data import DataConfig, redact
+from hydratron.config.data import DataConfig, local_path, redact
 from hydratron.config.section import Section
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -50,7 +50,8 @@ class TrainerConfig(Section):
     compile: bool | None = None
     log_every: PositiveInt = 10
     eval_every: PositiveInt | None = 100
-    eval_batches: PositiveInt | None = 20
+    eval_tokens: PositiveInt | None = 1 << 18
+    eval_batches: PositiveInt | Literal["auto"] | None = "auto"  # a number or null replaces eval_tokens
     max_nonfinite: PositiveInt = 5
     skip_spikes: Annotated[float, Field(gt=1)] | None = None
 
@@ -58,6 +59,11 @@ class TrainerConfig(Section):
     def last_step(self) -> int:
         """Of this start."""
         return min(self.steps, self.stop_at or self.steps)
+
+    @property
+    def eval_limits(self) -> tuple[int | None, int | None]:
+        """The most batches and the most tokens that an evaluation takes."""
+        return (None, self.eval_tokens) if self.eval_batches == "auto" else (self.eval_batches, None)
 
     def steps_for(self, epoch_rows: int, rows_done: int = 0) -> int:
         """The steps that are left of `epochs`."""
@@ -113,6 +119,11 @@ class CheckpointConfig(Section):
     keep: PositiveInt | None = 3
     background: bool = True
     init_from: str | None = None
+
+    @model_validator(mode="after")
+    def check_local(self) -> Self:
+        local_path(self.init_from or "", "checkpoint.init_from")
+        return self
 
 
 class WandbConfig(Section):

@@ -4,7 +4,8 @@
     formats/   shard -> chunks of tokens; `worker` runs them and `cache` keeps the result as an `entry`
     window     a few entries -> rows
     packing    all entries of conversations -> rows; `template` found their replies
-    cursor     one source's endless order of rows, and the position in it
+    hold_out   a corpus without validation files -> the parts of its shards that are not trained on
+    cursor     one source's endless order of rows, and the position in it; `changes` guards a resume
     stream     the sources' rows, blended -> this rank's `batch`
     corpus     ties these together
 

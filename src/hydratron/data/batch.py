@@ -80,4 +80,4 @@ def _later_documents(piece: Piece, cut: Cutting) -> np.ndarray:
     entry, start, stop = piece
     if formats()[entry.shard.format].documents:
         return entry.starts[slice(*entry.starts.searchsorted([start, stop]))] - start
-    return np.flatnonzero(entry.tokens[start:stop] == cut.end_of_text) + 1
+    return np.flatnonzero(entry.tokens[start:stop] == cut.separator) + 1

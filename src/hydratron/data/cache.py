@@ -2,7 +2,8 @@
 
 A few threads take jobs in the order asked. A thread locks the entry, and starts a worker process only if the
 entry is still missing then. All ranks ask in the same order and wait at the same locks, so conversions and
-their memory do not multiply by the ranks. The kernel releases a lock when its holder dies.
+their memory do not multiply by the ranks. The kernel releases a lock when its holder dies. Where a lock holds
+only within one machine, each machine writes its own draft, and they are the same.
 """
 
 import os
@@ -17,10 +18,11 @@ from filelock import Timeout
 from hydratron.config.data import redact
 from hydratron.data.entry import VERSION, Entry, read_entry, read_footer
 from hydratron.data.formats import Job, formats
+from hydratron.data.retrying import retrying
 from hydratron.data.shard import Shard
 from hydratron.data.storage import key_of, lock, writing_in
 from hydratron.data.worker import Worker
-from hydratron.system import DRAFT
+from hydratron.system import remove_abandoned_drafts
 from hydratron.waiting import announced
 
 _MAX_WORKERS = 16  # by default; the tokenizer has threads of its own
@@ -42,7 +44,9 @@ class Cache:
         self._threads: dict[threading.Thread, Worker | None] = {}
         self._closed = False
 
-    def job(self, shard: Shard, field: str | None, tokenizer: Path | None) -> Job:
+    def job(
+        self, shard: Shard, field: str | None, tokenizer: Path | None, ignore_keys: list[str], legacy: bool
+    ) -> Job:
         format = formats()[shard.format]
         if format.tokenized:
             field = tokenizer = None
@@ -53,8 +57,11 @@ class Cache:
             shard.stamp,
             shard.companion and shard.companion.stamp,
         )
-        key = key_of(VERSION, shard.format, format.version, source, field, tokenizer and tokenizer.name)
-        return Job(shard, self.root / "shards" / key[:2] / key[2:], field, tokenizer)
+        reading = tokenizer and (tokenizer.name, ignore_keys, legacy)
+        key = key_of(VERSION, shard.format, format.version, source, field, reading)
+        return Job(
+            shard, self.root / "shards" / key[:2] / key[2:], field, tokenizer, tuple(ignore_keys), legacy
+        )
 
     def request(self, job: Job, hurry: bool = False) -> Future[None]:
         """Start on an entry that will be needed. If that fails, `get` tries again and raises.
@@ -77,8 +84,12 @@ class Cache:
     def get(self, job: Job) -> Entry:
         while (entry := read_entry(job)) is None:
             with announced(f"converting {job.shard.label} into the cache"):
-                self.request(job).result()
+                self.wait(job)
         return entry
+
+    def wait(self, job: Job) -> None:
+        """The pauses between tries are outside the entry's lock, so that ranks do not wait in turn."""
+        retrying(lambda: self.request(job).result())
 
     def close(self) -> None:
         with self._changed:
@@ -132,6 +143,5 @@ class Cache:
             if worker is None or not worker.alive:
                 worker = self._threads[threading.current_thread()] = Worker()
         error = worker.convert(job)
-        for draft in job.folder.glob(f"*{DRAFT}"):  # left by a killed worker, now or in an earlier run
-            draft.unlink(missing_ok=True)
+        remove_abandoned_drafts(job.folder)  # of a killed worker, now or in an earlier run
         return error

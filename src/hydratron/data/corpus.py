@@ -1,23 +1,24 @@
 """A corpus: its sources, their cache, and the training and validation batches made of them."""
 
 from collections.abc import Iterator
-from itertools import islice, zip_longest
+from itertools import islice
 from typing import Any, Self
 
 from hydratron.config.data import DataConfig
 from hydratron.data.batch import Batch, make_batch, rank_slice
 from hydratron.data.cache import Cache
 from hydratron.data.cursor import too_few_tokens
-from hydratron.data.entry import Row
 from hydratron.data.formats import formats
-from hydratron.data.packing import Packing
-from hydratron.data.shard import Shard
-from hydratron.data.source import Source
+from hydratron.data.legacy import is_legacy
+from hydratron.data.listing import identities, list_shards
+from hydratron.data.source import Context, Source
 from hydratron.data.storage import cache_root
-from hydratron.data.stream import Stream
-from hydratron.data.tokenizer import load_chat_template
-from hydratron.data.window import Cutting, Window, open_window
+from hydratron.data.stream import Position, Stream, check_version
+from hydratron.data.tokenizer import load_chat_template, separator_id
+from hydratron.data.validation import Validation
+from hydratron.data.window import Cutting, windows
 from hydratron.errors import UserError
+from hydratron.system import allow_more_open_files
 
 DEFAULT_SEQ_LEN = 2048
 
@@ -26,22 +27,29 @@ class Corpus:
     """`rank` and `world_size` are the data-parallel ones. Several processes may pass the same rank.
 
     `cfg.chat_template` is set on `tokenizer`, so that whoever saves the tokenizer saves the template too.
+    `position` is a state that a stream will load. It decides what is held out, before that stream exists.
     """
 
-    def __init__(self, cfg: DataConfig, *, tokenizer: Any = None, vocab_size: int, seed: int) -> None:
+    def __init__(
+        self,
+        cfg: DataConfig,
+        *,
+        tokenizer: Any = None,
+        vocab_size: int,
+        seed: int,
+        position: Position | None = None,
+    ) -> None:
         self.cfg, self.tokenizer, self.seed = cfg, tokenizer, seed
         if cfg.chat_template and tokenizer is not None:
             tokenizer.chat_template = load_chat_template(cfg.chat_template)
+        allow_more_open_files()
         self.cache = Cache(cache_root(cfg.cache_dir), cfg.workers, cfg.window)
-        configs = cfg.named_sources()
-        self._paused = [name for name, each in configs.items() if each.weight == 0]
+        self._context = Context(self.cache, tokenizer, vocab_size, cfg.separator)
+        self._paused = [name for name, each in cfg.named_sources().items() if each.weight == 0]
+        self._validation: Validation | None = None
         try:
-            self.sources = [
-                Source(name, each, self.cache, tokenizer, vocab_size)
-                for name, each in configs.items()
-                if each.weight
-            ]
-            end_of_text = self._end_of_text() if cfg.isolate_documents else None
+            self.sources = self._open_sources(position)
+            separator = self._separator()
             own = None if cfg.seq_len else self._row_length()
         except BaseException:
             self.close()
@@ -53,17 +61,49 @@ class Corpus:
             window=cfg.window,
             isolate=cfg.isolate_documents,
             positions=cfg.isolate_documents or any(source.chat for source in self.sources),
-            end_of_text=end_of_text,
+            separator=separator,
         )
 
-    def _end_of_text(self) -> int | None:
-        token = getattr(self.tokenizer, "eos_token_id", None)
-        for shard in (shard for source in self.sources for shard in source.train + source.validation):
-            if token is None and not formats()[shard.format].documents:
-                raise UserError(
-                    f"{shard.label} does not say where its documents begin, so data.isolate_documents "
-                    "needs their end-of-text token. Set data.tokenizer to the one that it was made with."
-                )
+    def _open_sources(self, position: Position | None) -> list[Source]:
+        saved = check_version(position)["sources"] if position else {}
+        configs = {name: each for name, each in self.cfg.named_sources().items() if each.weight}
+        legacy = {name: is_legacy(saved.get(name)) for name in configs}
+        files = {name: list_shards(each, self.cache.root, legacy[name]) for name, each in configs.items()}
+        if len(files) > 1:  # one source's folder may hold another's validation files
+            held = identities([shard for each in files.values() for shard in each.validation])
+            for name in (name for name in files if not legacy[name]):
+                files[name].train[:] = [shard for shard in files[name].train if shard.identity not in held]
+                if not files[name].train:
+                    raise UserError(f"All files of data.sources.{name} are another source's validation set.")
+        return [Source(name, configs[name], files[name], self._context, saved.get(name)) for name in configs]
+
+    def _sources_for(self, position: Position) -> list[Source]:
+        saved = position["sources"]
+        as_saved = (
+            (each.legacy, each.held_out) == (is_legacy(saved[each.name]), saved[each.name]["held_out"])
+            for each in self.sources
+            if each.name in saved
+        )
+        return list(self.sources) if all(as_saved) else self._open_sources(position)
+
+    def _separator(self) -> int | None:
+        """For the files that do not say where their documents begin."""
+        shards = (shard for source in self.sources for shard in source.train + source.validation)
+        unmarked = self.cfg.isolate_documents and next(
+            (s for s in shards if not formats()[s.format].documents), None
+        )
+        has_text = any(source.tokenizer and not source.chat for source in self.sources)
+        if self.cfg.separator and not (unmarked or has_text or self._paused):
+            raise UserError(
+                "data.separator goes between documents of raw text, and there are none. Remove it."
+            )
+        if not unmarked:
+            return None
+        if (token := separator_id(self.tokenizer, self.cfg.separator)) is None:
+            raise UserError(
+                f"{unmarked.label} does not say where its documents begin, so data.isolate_documents "
+                "needs their end-of-text token. Set data.tokenizer to the one that it was made with."
+            )
         return token
 
     def _row_length(self) -> int | None:
@@ -80,10 +120,10 @@ class Corpus:
 
     @property
     def stop_tokens(self) -> list[int]:
-        """What a model that was trained on these conversations ends its turn with."""
-        return sorted(
-            {token for each in self.sources if each.template for token in each.template.stop_tokens}
-        )
+        """What a model that was trained on this corpus ends its turn or its document with."""
+        turns = {token for each in self.sources if each.template for token in each.template.stop_tokens}
+        documents = {each.tokenizer.separator for each in self.sources if each.tokenizer}
+        return sorted(turns) + sorted(token for token in documents - turns if token is not None)
 
     def epoch_rows(self) -> int:
         """The rows in one pass over the training data, all of which is converted for this.
@@ -93,23 +133,17 @@ class Corpus:
         rows = []
         for source in self.sources:
             source.convert(source.train)
-            rows.append(sum(map(len, self._windows(source, source.train, validation=False))))
+            rows.append(sum(map(len, windows(source, self.cut, validation=False))))
             if not rows[-1]:
                 raise too_few_tokens(source, self.seq_len)
         weights = [source.cfg.weight for source in self.sources]
         end = max((count - 0.5) / weight for count, weight in zip(rows, weights, strict=True))  # see `stream`
         return sum(max(count, int(end * weight + 0.5)) for count, weight in zip(rows, weights, strict=True))
 
-    def _windows(self, source: Source, shards: list[Shard], validation: bool) -> Iterator[Window | Packing]:
-        borrowed = 0
-        for first in range(0, len(shards), self.cut.window_of(source)):
-            window = open_window(source, shards, first, borrowed, self.cut, validation)
-            borrowed = window.borrowed
-            yield window
-
     def stream(self, global_batch: int, rank: int = 0, world_size: int = 1) -> Stream:
         return Stream(
             self.sources,
+            self._sources_for,
             self._paused,
             self.cut,
             seed=self.seed,
@@ -120,29 +154,25 @@ class Corpus:
         )
 
     def validation(
-        self, global_batch: int, rank: int = 0, world_size: int = 1, max_batches: int | None = None
+        self,
+        global_batch: int,
+        rank: int = 0,
+        world_size: int = 1,
+        max_batches: int | None = None,
+        max_tokens: int | None = None,
     ) -> Iterator[Batch]:
-        """Each validation row once, in a fixed order. Rows without targets fill up the last batch."""
+        """Each validation row once, or under a limit an even sample of them, in a fixed order.
+
+        Rows without targets fill up the last batch.
+        """
         places = rank_slice(global_batch, rank, world_size)
-        # Sources take turns, so that the first batches of a blend hold all of them.
-        turns = zip_longest(*(self._validation_rows(source) for source in self.sources if source.validation))
-        rows = (row for turn in turns for row in turn if row)
-        for batch in islice(iter(lambda: list(islice(rows, global_batch)), []), max_batches):
+        if self._validation is None or self._validation.sources != self.sources:
+            self._validation = Validation(list(self.sources), self.cut)
+        limits = [max_batches and max_batches * global_batch, max_tokens and -(-max_tokens // self.seq_len)]
+        rows = self._validation.rows(min((limit for limit in limits if limit is not None), default=None))
+        for batch in iter(lambda: list(islice(rows, global_batch)), []):
             mine = [batch[place] if place < len(batch) else [] for place in places]
             yield make_batch(mine, places, self.cut)
-
-    def _validation_rows(self, source: Source) -> Iterator[Row]:
-        shards, targets = source.validation, False
-        for window in self._windows(source, shards, validation=True):
-            for number in range(len(window)):
-                row = window[number]
-                targets = targets or sum(piece.stop - piece.start for piece in row) > 1
-                yield row
-        if not targets:
-            raise UserError(
-                f"The validation set of {source.label} has nothing to predict ({shards[-1].label}). "
-                "Point data.val_path at a file with at least two tokens."
-            )
 
     def close(self) -> None:
         """Stop the background work. Conversions that were finished stay in the cache."""

@@ -7,14 +7,12 @@ Conversations are packed all together, so their files make one window.
 """
 
 from collections.abc import Iterator
-from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from hydratron.data.changes import Fingerprint, Progress
 from hydratron.data.entry import Row
-from hydratron.data.fingerprint import culprit, probe, relative_names, seal
 from hydratron.data.packing import Packing
 from hydratron.data.shard import Shard
 from hydratron.data.source import Source
@@ -23,8 +21,6 @@ from hydratron.data.window import Cutting, Window, open_window
 from hydratron.errors import UserError
 
 _POSITION = ("epoch", "shard", "borrowed", "row")
-_PROBED = 32  # how many of the coming shards a state takes samples of
-RESUME_FIX = "Restore that to continue this run, or start a new one in another run_dir."
 
 
 def too_few_tokens(source: Source, seq_len: int) -> UserError:
@@ -41,7 +37,8 @@ class Cursor:
         self._window: Window | Packing | None = None
         self._rows = np.arange(0)  # the order of the window's rows
         self._orders: dict[int, list[Shard]] = {}  # of the shards, by epoch
-        self._probes: dict[str, str] = {}
+        self._reach = 0  # the shards before this place in the first epoch's order have been trained on
+        self._fingerprint = Fingerprint(source)
 
     def take(self, count: int) -> list[Row]:
         return [window[number] for window, numbers in self._advance(count) for number in numbers.tolist()]
@@ -92,80 +89,26 @@ class Cursor:
                 raise too_few_tokens(self.source, self._cut.seq_len)
             count -= len(numbers)
             self.row += len(numbers)
+            self._reach = max(self._reach, window.reach)
             if self.row >= len(window):
                 self.shard += self._cut.window_of(self.source)
                 self._window, self.borrowed, self.row = None, window.borrowed, 0
                 if self.shard >= len(self.source.train):
                     self.epoch, self.shard, self.borrowed = self.epoch + 1, 0, 0
 
-    @cached_property
-    def _names(self) -> dict[str, str]:
-        """Each shard's name in the state, by its URL."""
-        shards = self.source.train
-        return dict(zip((shard.url for shard in shards), relative_names(shards), strict=True))
-
-    @cached_property
-    def _corpus(self) -> dict[str, Any]:
-        source, names = self.source, self._names
-        return {
-            "files": len(source.train),
-            "sizes": seal((names[shard.url], shard.size) for shard in source.train),
-            "order": key_of([names[shard.url] for shard in source.train])[:16],
-            "held_out": source.train[-1].part[1],
-            "field": source.field,
-            "tokenizer": source.tokenizer and source.tokenizer.vocabulary,
-            "template": source.template and key_of(source.template.source, source.template.variables)[:16],
-            "too_long": source.too_long,
-        }
-
-    def _content(self) -> dict[str, str | None]:
-        """Seals against changes of the same size: the window's tokens, and samples of what follows."""
-        names = self._names
+    def _progress(self) -> Progress:
+        order = self._order(self.epoch)
         entries = self._open().entries if self.row or self.source.chat else []
-        coming = self._order(self.epoch)[self.shard :][:_PROBED]
-        samples = None
-        if not any(shard.remote for shard in coming):
-            with suppress(OSError):  # a shard that went missing is reported when needed, not by a checkpoint
-                self._probes = {shard.url: self._probes.get(shard.url) or probe(shard) for shard in coming}
-                samples = seal((names[url], digest) for url, digest in self._probes.items())
-        return {"samples": samples, "tokens": seal((names[e.shard.url], e.digest) for e in entries)}
+        return Progress(entries, order[self.shard :], order if self.epoch else order[: self._reach])
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _POSITION} | self._corpus | self._content()
+        position = {name: getattr(self, name) for name in _POSITION} | {"reach": self._reach}
+        return position | self._fingerprint.of_settings | self._fingerprint.of_content(self._progress())
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._check_corpus(state)
+    def load_state_dict(self, state: dict[str, Any], exact: bool) -> None:
+        self._fingerprint.check_settings(state)
         self.epoch, self.shard, self.borrowed, self.row = (state[name] for name in _POSITION)
-        self._window, self._probes = None, {}
-        for name, now in self._content().items():
-            if now and state[name] and now != state[name]:
-                changed = culprit(state[name], now, self._names.values()) or "several files"
-                also = ", or the tokenizer reads it differently" if name == "tokens" else ""
-                raise self._refusal(f"the content of {changed} is different{also}")
-
-    def _check_corpus(self, state: dict[str, Any]) -> None:
-        now = self._corpus
-        if now["sizes"] != state["sizes"]:
-            changed = culprit(state["sizes"], now["sizes"], self._names.values())
-            if now["files"] != state["files"]:
-                added = f" ({changed} is new)" if changed else ""
-                raise self._refusal(f"it had {state['files']} training files and has {now['files']}{added}")
-            raise self._refusal(
-                f"{changed} has another size" if changed else "files have other names or sizes"
-            )
-        causes = {
-            "order": "its files are listed in another order",
-            "held_out": "another part is held out (data.val_path, data.val_fraction, or the last files)",
-            "field": f"data.field was {state['field']} and is {now['field']}",
-            "tokenizer": "the tokenizer (data.tokenizer) is another one",
-            "template": "the chat template (data.chat_template) is another one",
-            "too_long": f"data.too_long was {state['too_long']} and is {now['too_long']}",
-        }
-        for name, cause in causes.items():
-            if now[name] != state[name]:
-                raise self._refusal(cause)
-
-    def _refusal(self, cause: str) -> UserError:
-        return UserError(
-            f"The data in {self.source.label} changed since the run began: {cause}. {RESUME_FIX}"
-        )
+        self._window, self._reach = None, state["reach"]
+        if self._reach is None:  # format 1
+            self._reach = self._open().reach if self.row else self.shard + (self.borrowed > 0)
+        self._fingerprint.check_content(state, self._progress(), exact)

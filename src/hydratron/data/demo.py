@@ -9,7 +9,9 @@ import sysconfig
 from collections.abc import Callable
 from pathlib import Path
 
-from hydratron.data.storage import atomic_write, key_of, lock, writing_in
+from filelock import SoftFileLease
+
+from hydratron.data.storage import atomic_write, key_of, writing_in
 
 END_OF_TEXT = "<|endoftext|>"
 VOCAB_SIZE = 2048
@@ -42,10 +44,10 @@ def _training_documents() -> list[str]:
 
 
 def _once(root: Path, name: str, make: Callable[[], str]) -> Path:
-    """Under a lock, because a second write would change the file's stamp under another rank."""
+    """A second write would change the file's stamp under another rank. A lease holds on all machines."""
     path = root / "demo" / key_of(_VERSION, sys.version) / name
     if not path.exists():
-        with writing_in(path.parent), lock(path.parent / ".lock"):
+        with writing_in(path.parent), SoftFileLease(path.parent / ".lease"):
             if not path.exists():
                 with atomic_write(path) as file:
                     file.write(make().encode())

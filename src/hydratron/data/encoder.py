@@ -30,13 +30,13 @@ class Passage(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, tokenize: Callable[[list[str]], list[list[int]]], end_of_text: int, top: int) -> None:
-        self._tokenize, self._end_of_text = tokenize, end_of_text
-        self.dtype = np.uint16 if top < 1 << 16 else np.uint32
+    def __init__(self, tokenize: Callable[[list[str]], list[list[int]]], settings: dict[str, Any]) -> None:
+        self._tokenize, self._prefix, self._separator = tokenize, settings["prefix"], settings["separator"]
+        self.dtype = np.uint16 if settings["top"] < 1 << 16 else np.uint32
 
     def encode(self, passages: list[Passage]) -> Iterator[list[int]]:
         for passage, ids in zip(passages, self._tokenize([each.text for each in passages]), strict=True):
-            yield ids[passage.skip :] + [self._end_of_text] * passage.last
+            yield self._prefix * passage.first + ids[passage.skip :] + [self._separator] * passage.last
 
     def passages(self, blocks: Iterable[str]) -> Iterator[Passage]:
         """One document, given in blocks of any size. An empty document has no passages."""
@@ -85,4 +85,4 @@ def load_encoder(path: Path) -> Encoder:
             return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
         return backend(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
-    return Encoder(tokenize, settings["end_of_text"], settings["top"])
+    return Encoder(tokenize, settings)

@@ -2,14 +2,15 @@
 
 An entry is one file: arrays back to back, then a JSON footer that says where they lie, then the footer's
 length. The arrays are `tokens`, and for each document its first token (`starts`) and its place in the source
-(`numbers`). Conversations also have `replies`: the start and stop of each run of supervised tokens, in turn.
+(`numbers`). Conversations also have `replies`: the start and stop of each run of supervised tokens, in turn,
+and `sequels`: the starts of those that come from the same record as the one before.
 Tokens that a local source already holds back to back stay there and are not copied.
 """
 
 import json
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ import numpy as np
 import xxhash
 
 from hydratron.data.formats import Chunk, Job, formats
+from hydratron.data.retrying import is_local_trouble
 from hydratron.data.shard import Shard
 from hydratron.data.storage import atomic_write
 from hydratron.errors import UserError
@@ -37,10 +39,15 @@ class Entry:
     low: int  # the smallest id
     high: int
     digest: str  # of the tokens and replies
+    sequels: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
 
     @property
     def chat(self) -> bool:
         return len(self.replies) > 0
+
+    @property
+    def record_starts(self) -> np.ndarray:
+        return np.setdiff1d(self.starts, self.sequels, assume_unique=True)
 
     def place(self, token: int) -> tuple[str, int]:
         """Where a token lies in the source, such as ("row", 7) or ("line", 12)."""
@@ -67,25 +74,9 @@ class Entry:
                     "Use the tokenizer that the data was made with, or raise model.vocab_size."
                 )
 
-    def span(self) -> tuple[int, int]:
-        """The tokens that `shard.part` stands for."""
-        return self._boundary(self.shard.part[0]), self._boundary(self.shard.part[1])
-
-    def _boundary(self, share: float) -> int:
-        size = len(self.tokens)
-        if share in (0, 1):
-            return int(share) * size
-        if self.chat:  # whole conversations, and at least one held out
-            count = len(self.starts)
-            return int(self.starts[min(count - 1, max(1, round(share * count)))])
-        if self.row_length:
-            rows = -(-size // self.row_length)
-            return min(size, max(1, min(rows - 1, round(share * rows))) * self.row_length)
-        # Keep documents whole, unless that would more than halve or double what is held out.
-        held = max(2, round((1 - share) * size))
-        low, high = np.searchsorted(self.starts, [max(1, size - 2 * held), size - max(2, held // 2)])
-        near = self.starts[low:high]
-        return int(near[np.abs(near - (size - held)).argmin()]) if len(near) else max(0, size - held)
+    def spans(self) -> list[tuple[int, int]]:
+        """The stretches of tokens that `shard.part` stands for."""
+        return [(0, len(self.tokens))] if self.shard.part is None else self.shard.part.spans(self)
 
 
 class Piece(NamedTuple):
@@ -104,7 +95,7 @@ Row = list[Piece]  # shorter than seq_len in all, it is filled up with padding
 def write_entry(job: Job, chunks: Iterable[Chunk]) -> None:
     size, low, high, digest = 0, 0, 0, xxhash.xxh3_64()
     dtype, row_length, source_offset = "<u2", None, None
-    documents: dict[str, list[np.ndarray]] = {"starts": [], "numbers": [], "replies": []}
+    documents: dict[str, list[np.ndarray]] = {"starts": [], "numbers": [], "replies": [], "sequels": []}
     with atomic_write(job.folder / _FILE) as file:
         for chunk in chunks:
             if size == 0:
@@ -120,6 +111,7 @@ def write_entry(job: Job, chunks: Iterable[Chunk]) -> None:
             documents["starts"].append(np.asarray(chunk.starts, "<i8") + size)
             documents["numbers"].append(np.asarray(chunk.numbers, "<i8"))
             documents["replies"].append(np.asarray(chunk.replies, "<i8") + size)
+            documents["sequels"].append(np.asarray(chunk.sequels, "<i8") + size)
             digest.update(documents["replies"][-1].data)
             size += len(chunk.tokens)
         arrays = {"tokens": (dtype, source_offset or 0, size)}
@@ -146,25 +138,28 @@ def read_footer(job: Job) -> dict[str, Any] | None:
             length = int.from_bytes(file.read(), "little")
             file.seek(-8 - length, os.SEEK_END)
             footer = json.loads(file.read(length))
-    except (OSError, ValueError, OverflowError):
+    except (OSError, ValueError, OverflowError) as error:
+        if is_local_trouble(error):
+            raise
         return None
     return footer if isinstance(footer, dict) and footer.get("version") == VERSION else None
 
 
-def _array(path: Path, dtype: str, offset: int, size: int) -> np.ndarray:
-    if size == 0:
-        return np.empty(0, dtype)
-    if size * np.dtype(dtype).itemsize <= _SMALL:
-        return np.fromfile(path, dtype, size, offset=offset)
-    return np.memmap(path, dtype, "r", offset, (size,)).view(np.ndarray)  # slices of a memmap are slow
+def _bytes_of(path: Path) -> np.ndarray:
+    if path.stat().st_size <= _SMALL:
+        return np.fromfile(path, np.uint8)
+    return np.memmap(path, np.uint8, "r").view(np.ndarray)  # slices of a memmap are slow
 
 
 def read_entry(job: Job) -> Entry | None:
     if (footer := read_footer(job)) is None:
         return None
-    paths = dict.fromkeys(footer["arrays"], job.folder / _FILE)
+    files = dict.fromkeys(footer["arrays"], _bytes_of(job.folder / _FILE))
     if footer["in_source"]:
         job.shard.check_unchanged()
-        paths["tokens"] = Path(job.shard.url)
-    arrays: dict[str, Any] = {name: _array(paths[name], *at) for name, at in footer["arrays"].items()}
+        files["tokens"] = _bytes_of(Path(job.shard.url))
+    arrays: dict[str, Any] = {
+        name: np.frombuffer(files[name], dtype, size, offset)
+        for name, (dtype, offset, size) in footer["arrays"].items()
+    }
     return Entry(job.shard, **arrays, **footer["facts"])

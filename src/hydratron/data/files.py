@@ -7,6 +7,7 @@ Paths are plain strings here: with thousands of shards, pathlib would take most 
 import glob
 import os
 import re
+import socket
 import stat
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,8 +17,9 @@ from urllib.parse import unquote, urlsplit
 import xxhash
 
 from hydratron.config.data import is_url, redact
+from hydratron.data.retrying import Unavailable, may_pass, retrying
 from hydratron.data.shard import Shard, filesystem_of, local_stamp, open_remote
-from hydratron.errors import UserError
+from hydratron.errors import UserError, causes
 
 # What the various fsspec backends call a file's version.
 _VERSION_KEYS = ("etag", "last-modified", "lastmodified", "last_modified", "mtime", "generation", "blob_id")
@@ -61,15 +63,20 @@ def _reaching(url: str) -> Iterator[None]:
         yield
     except Exception as error:  # each fsspec backend has its own
         cause = error.__cause__ or error
-        raise UserError(
+        # Before a server has answered once, a wrong address is likelier than a pause.
+        absent = any(isinstance(each, ConnectionRefusedError | socket.gaierror) for each in causes(error))
+        raise (Unavailable if is_url(url) and may_pass(error) and not absent else UserError)(
             f"{label_of(url)} cannot be read: {redact(f'{type(cause).__name__}: {cause}')}. "
             "Check the address, and that you have access to it."
         ) from None
 
 
 def read_bytes(url: str) -> bytes:
-    with _reaching(url), open_remote(url) if is_url(url) else open(url, "rb") as file:
-        return file.read()
+    def read() -> bytes:
+        with _reaching(url), open_remote(url) if is_url(url) else open(url, "rb") as file:
+            return file.read()
+
+    return retrying(read)
 
 
 def _look_up_local(path: str) -> Shard | None:
@@ -79,7 +86,11 @@ def _look_up_local(path: str) -> Shard | None:
         return None
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
-    return Shard(path, path, found.st_size, local_stamp(found)) if stat.S_ISREG(found.st_mode) else None
+    if not stat.S_ISREG(found.st_mode):
+        return None
+    # Some network mounts report no inode, or the same one for every file.
+    identity = (found.st_dev, found.st_ino) if found.st_nlink > 1 else os.path.realpath(path)
+    return Shard(path, path, found.st_size, local_stamp(found), identity=identity)
 
 
 def _look_up(url: str) -> Shard | None:
@@ -104,7 +115,8 @@ def _look_up(url: str) -> Shard | None:
                     size += len(block)
                     digest.update(block)
             version = [digest.hexdigest()]
-    return Shard(url, redact(url), size, f"{size}-{'-'.join(version)}")
+    stamp = f"{size}-{'-'.join(version)}"
+    return Shard(url, redact(url), size, stamp, identity=(unquote(redact(url)), stamp))
 
 
 def look_up(urls: list[str]) -> list[Shard | None]:
@@ -113,19 +125,39 @@ def look_up(urls: list[str]) -> list[Shard | None]:
         return [_look_up_local(path) for path in urls]
     pool = ThreadPoolExecutor(16)
     try:
-        return list(pool.map(_look_up, urls))
+        return list(pool.map(lambda url: retrying(lambda: _look_up(url)), urls))
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _walk(folder: str) -> Iterator[str]:
+def _tree(folder: str, with_runs: bool, above: tuple[str, ...] = ()) -> Iterator[tuple[str, list[str]]]:
+    """A folder and each one below it, with their files. A link is followed unless it leads back."""
     with _reaching(folder):
-        found = [each for each in os.scandir(folder) if not each.name.startswith(".")]
-    for each in found:
-        if not each.is_dir():
-            yield each.path
-        elif not _is_run(each.path):  # with data.path=. a run would find its own files when it goes on
-            yield from _walk(each.path)
+        found = [each.path for each in os.scandir(folder) if not each.name.startswith(".")]
+    above = (*above, os.path.realpath(folder) + "/")
+    folders = set(filter(os.path.isdir, found))
+    yield folder, [path for path in found if path not in folders]
+    for path in folders:
+        target = os.path.realpath(path).rstrip("/") + "/"
+        # With data.path=. a run would find its own files when it goes on.
+        if not any(each.startswith(target) for each in above) and (with_runs or not _is_run(path)):
+            yield from _tree(path, with_runs, above)
+
+
+def _walk(folder: str) -> Iterator[str]:
+    return (path for _, paths in _tree(folder, with_runs=False) for path in paths)
+
+
+def _glob(pattern: str) -> list[str]:
+    """The library's `**` would go round a loop of links."""
+    head, star, rest = f"{pattern}/".partition("/**/")
+    if not star:
+        return glob.glob(pattern)
+    tops = filter(os.path.isdir, glob.glob(head or "/"))
+    found = [each for top in tops for each in _tree(top, with_runs=True)]
+    if not rest:
+        return [path for _, paths in found for path in paths]
+    return [path for folder, _ in found for path in _glob(f"{glob.escape(folder)}/{rest[:-1]}")]
 
 
 def _is_run(folder: str) -> bool:
@@ -136,8 +168,12 @@ def _is_run(folder: str) -> bool:
 def expand(pattern: str) -> list[str]:
     """The files in a folder and below it, or those that match a glob, in order. Hidden ones are left out."""
     if not is_url(pattern):
-        matches = [pattern] if os.path.isdir(pattern) else glob.glob(pattern, recursive=True)
+        matches = [pattern] if os.path.isdir(pattern) else _glob(pattern)
         return sorted({path for each in matches for path in (_walk(each) if os.path.isdir(each) else [each])})
+    return retrying(lambda: _expand_remote(pattern))
+
+
+def _expand_remote(pattern: str) -> list[str]:
     with _reaching(pattern):
         filesystem, path = filesystem_of(pattern)
         magic = glob.has_magic(urlsplit(path).path if is_url(path) else path)

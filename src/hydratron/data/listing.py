@@ -2,25 +2,21 @@
 
 import json
 import logging
+import os
+from collections.abc import Hashable
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import get_args
 
 from hydratron.config.data import DataConfig, SourceConfig, SourceKind
 from hydratron.data import files
 from hydratron.data.demo import demo_files
 from hydratron.data.formats import format_of, formats, suffixes
-from hydratron.data.shard import Shard
-from hydratron.errors import UserError
+from hydratron.data.shard import Shard, Split
+from hydratron.data.splits import find_splits
+from hydratron.errors import JSON_ERRORS, UserError
 
 log = logging.getLogger(__name__)
-
-VAL_FRACTION = 0.01
-VAL_MAX_BYTES = 8 << 20  # the default holds out no more than this, which is a few million tokens
-
-
-class Split(NamedTuple):
-    train: list[Shard]
-    validation: list[Shard]
 
 
 def _reads(kind: str, name: str) -> str:
@@ -47,7 +43,7 @@ def _identify(kind: str, urls: list[str], found: list[Shard | None]) -> list[Sha
             index_url = files.with_suffix(url, ending, suffix.upper() if ending.isupper() else suffix)
             if (index := files.look_up([index_url])[0]) is None:
                 raise UserError(f"{files.label_of(index_url)} is missing. Put it beside {shard.label}.")
-        shards.append(Shard(url, shard.label, shard.size, shard.stamp, name, index))
+        shards.append(shard._replace(format=name, companion=index))
     return shards
 
 
@@ -90,12 +86,16 @@ def _falcon(meta: str, root: str | None) -> list[Shard]:
         raise UserError(f"{label} is not a JSON file. {expected}")
     try:
         names = json.loads(files.read_bytes(url))
-    except ValueError as error:
+    except JSON_ERRORS as error:
         raise UserError(f"{label} is not valid JSON ({error}). {expected}") from None
     if not isinstance(names, list) or not names or not all(isinstance(name, str) for name in names):
         raise UserError(f"{label} is not a list of file names. {expected}")
     folder = files.normalize(root) if root else files.parent(url)
-    listed = [files.join(folder, name) for name in names]
+    return _packed_or_raw([files.join(folder, name) for name in names])
+
+
+def _packed_or_raw(listed: list[str]) -> list[Shard]:
+    """In a Falcon corpus a .parquet name means the .pkl beside it, if there is one."""
     urls = [
         files.with_suffix(each, ".parquet", ".pkl")
         if files.label_of(each).lower().endswith(".parquet")
@@ -109,52 +109,80 @@ def _falcon(meta: str, root: str | None) -> list[Shard]:
     return _identify("falcon", urls, found)
 
 
-def hold_out(shards: list[Shard], fraction: float | None) -> Split:
-    """Hold out the end of the corpus. File sizes decide where, so no seed, length or layout changes it.
-
-    Sizes count only to a factor of two, so that line ends or a byte-order mark do not move the cut.
-    """
-    largest = max(shard.size for shard in shards)
-
-    def rough(size: int) -> float:
-        return 0.5 ** (max(1, largest // size).bit_length() - 1) if size else 0
-
-    total = sum(rough(shard.size) for shard in shards)
-    wanted = total * (VAL_FRACTION if fraction is None else fraction)
-    if fraction is None:
-        wanted = min(wanted, VAL_MAX_BYTES / 2 ** largest.bit_length())
-    train, validation = list(shards), []
-    while wanted > 1e-12:
-        shard = train.pop()
-        if (size := rough(shard.size)) > wanted:
-            cut = 1 - wanted / size
-            train.append(shard._replace(part=(0.0, cut)))
-            shard = shard._replace(part=(cut, 1.0))
-        validation.append(shard)
-        wanted -= size
-    return Split(train, validation[::-1])
+def _each_once(shards: list[Shard]) -> list[Shard]:
+    """Links can lead to one file in several ways."""
+    first = {shard.identity: shard for shard in reversed(shards)}
+    return [shard for shard in shards if first[shard.identity] is shard]
 
 
-def list_shards(cfg: SourceConfig, cache_root: Path) -> Split:
-    """The validation set is empty where the user named none: see `hold_out`."""
+def _named(shards: list[Shard]) -> str:
+    return shards[0].label + (f" and {len(shards) - 1:,} more" if len(shards) > 1 else "")
+
+
+def _validation_files(kind: str, path: str) -> list[Shard]:
+    url = files.normalize(path)
+    may_be_packed = kind == "falcon" and files.label_of(url).lower().endswith(".parquet") and "*" not in url
+    if may_be_packed and files.look_up([files.with_suffix(url, ".parquet", ".pkl")])[0]:
+        return _packed_or_raw([url])
+    splits = find_splits(_find(kind, path))
+    shards = splits["validation"] or splits["test"] or splits["train"]
+    return _each_once(_packed_or_raw([shard.url for shard in shards]) if kind == "falcon" else shards)
+
+
+def identities(shards: list[Shard]) -> set[Hashable]:
+    """Of these files, and of each Falcon shard's other form, raw or packed."""
+    twins = [
+        files.with_suffix(url, old, new)
+        for shard in shards
+        for url in {shard.url, shard.url if shard.remote else os.path.realpath(shard.url)}
+        for old, new in ((".pkl", ".parquet"), (".parquet", ".pkl"))
+        if files.label_of(url).lower().endswith(old) and (old == ".pkl" or not shard.remote)
+    ]
+    found = list(shards)
+    for url in twins:
+        with suppress(UserError):  # some servers refuse to say that a file is missing
+            found += filter(None, files.look_up([url]))
+    return {shard.identity for shard in found}
+
+
+def _dataset(cfg: SourceConfig, path: str) -> Split:
+    """A folder's or a glob's files, less the splits that are not for training."""
+    splits = find_splits(_find(cfg.kind, path))
+    if not splits["train"]:
+        if splits["validation"] and splits["test"]:
+            raise UserError(
+                f"{files.label_of(path)} has a validation and a test split, but none to train on. "
+                "Give data.path the training files."
+            )
+        return Split(_each_once(splits["validation"] or splits["test"]), [])  # it is what the user named
+    uses_split = cfg.val_path is None and cfg.val_fraction is None
+    for name in "validation", "test":
+        if splits[name]:
+            role = "is the validation set" if name == "validation" and uses_split else "is not trained on"
+            log.info("The %s split %s: %s", name, role, _named(splits[name]))
+    kept_out = identities(splits["validation"] + splits["test"])
+    train = [shard for shard in _each_once(splits["train"]) if shard.identity not in kept_out]
+    return Split(train, _each_once(splits["validation"]) if uses_split else [])
+
+
+def list_shards(cfg: SourceConfig, cache_root: Path, legacy: bool = False) -> Split:
+    """The validation set is empty where there are no files for it: see `hold_out`."""
     if cfg.kind == "demo":
         return Split(*(_find("text", str(path)) for path in demo_files(cache_root)))
     assert cfg.path is not None
-    shards = _falcon(cfg.path, cfg.root) if cfg.kind == "falcon" else _find(cfg.kind, cfg.path)
-    if cfg.val_path is not None:
-        validation = _find(cfg.kind, cfg.val_path)
-    elif cfg.kind == "falcon":
+    if cfg.kind == "falcon":
+        shards = _falcon(cfg.path, cfg.root)
         validation = shards[-1:]
     else:
-        return Split(shards, [])
-    held = {shard.url for shard in validation}
-    if not (train := [shard for shard in shards if shard.url not in held]):
-        why = (
-            "its last file is the validation set" if cfg.val_path is None else "val_path names all its files"
-        )
+        shards, validation = Split(_find(cfg.kind, cfg.path), []) if legacy else _dataset(cfg, cfg.path)
+    if cfg.val_path is not None:
+        validation = (_find if legacy else _validation_files)(cfg.kind, cfg.val_path)
+    held = {shard.url for shard in validation} if legacy else identities(validation)
+    if not (train := [shard for shard in shards if (shard.url if legacy else shard.identity) not in held]):
         raise UserError(
-            f"{files.label_of(cfg.path)} leaves nothing to train on: {why}. "
-            "Add a file, or point data.val_path at other files."
+            f"{files.label_of(cfg.path)} leaves nothing to train on: "
+            f"{'its last file is' if cfg.kind == 'falcon' and not cfg.val_path else 'all its files are in'} "
+            "the validation set. Add a file, or point data.val_path at other files."
         )
     return Split(train, validation)
 

@@ -39,14 +39,38 @@ class _Conversations(NamedTuple):
     starts: np.ndarray
     lengths: np.ndarray
     prompts: np.ndarray  # tokens before the first reply
+    sequels: np.ndarray  # 1 where it comes from the same record as the one before
 
 
 def _conversations(number: int, entry: Entry) -> np.ndarray:
-    low, high = entry.span()
-    starts = entry.starts[slice(*entry.starts.searchsorted([low, high]))]
+    used = np.ravel(entry.spans()).searchsorted(entry.starts, "right") % 2 == 1
+    starts, lengths = entry.starts[used], np.diff(entry.starts, append=len(entry.tokens))[used]
     replies = entry.replies[::2]
     prompts = replies[replies.searchsorted(starts)] - starts
-    return np.stack([np.full(len(starts), number), starts, np.diff(starts, append=high), prompts])
+    return np.stack([np.full(len(starts), number), starts, lengths, prompts, np.isin(starts, entry.sequels)])
+
+
+def _table(entries: list[Entry]) -> np.ndarray:
+    return np.concatenate([_conversations(*each) for each in enumerate(entries)], axis=1)
+
+
+def _excess(entries: list[Entry], found: _Conversations, seq_len: int) -> str:
+    long, records = found.lengths > seq_len, np.cumsum(found.sequels == 0)
+    entry = entries[found.files[long.argmax()]]
+    unit, number = entry.place(found.starts[long.argmax()])
+    return (
+        f"{len(np.unique(records[long])):,} of {records[-1]:,} conversations are longer than "
+        f"{seq_len} tokens, the first at {entry.shard.label}, {unit} {number}"
+    )
+
+
+def check_all_fit(entries: list[Entry], seq_len: int, label: str) -> None:
+    found = _Conversations(*_table(entries))
+    if (longest := found.lengths.max(initial=0)) > seq_len:
+        raise UserError(
+            f"{label}: {_excess(entries, found, seq_len)}. data.seq_len={longest} fits all of them. "
+            "To go without, set data.too_long to drop or truncate."
+        )
 
 
 class Packing:
@@ -55,25 +79,17 @@ class Packing:
     borrowed = 0
 
     def __init__(self, entries: list[Entry], seq_len: int, too_long: str, label: str) -> None:
-        self.entries = entries
-        table = np.concatenate([_conversations(*each) for each in enumerate(entries)], axis=1)
-        found = _Conversations(*table)
+        self.entries, self.reach = entries, len(entries)
+        found = _Conversations(*(table := _table(entries)))
         if not len(found.lengths):
             raise UserError(
                 f"{label} has no conversation. Add some, or set data.val_fraction=0 if all are held out."
             )
         long = found.lengths > seq_len
         keep = found.prompts < seq_len if too_long == "truncate" else ~long
-        excess = self._excess(found, long, seq_len)
-        if long.any() and (too_long == "error" or not keep.any()):
-            raise UserError(
-                f"{label}: {excess}. Raise data.seq_len (the longest has {found.lengths.max():,} tokens)"
-                + (
-                    ", or set data.too_long to drop or truncate."
-                    if too_long == "error"
-                    else ": none is left."
-                )
-            )
+        excess = _excess(entries, found, seq_len)
+        if not keep.any():
+            raise UserError(f"{label}: {excess}. Raise data.seq_len to {found.lengths.max()}: none is left.")
         self._kept = kept = _Conversations(*table[:, keep])
         np.minimum(kept.lengths, seq_len, out=kept.lengths)
 
@@ -82,8 +98,12 @@ class Packing:
         self._order = np.argsort(leaders, kind="stable")
         self._bounds = np.flatnonzero(np.diff(leaders[self._order], prepend=-1, append=-1))
 
+        records = len(np.unique(np.cumsum(found.sequels == 0)[keep]))
+        apart = f" (as {len(rows):,} texts, since the template rewrites earlier turns)" * (
+            len(rows) > records
+        )
         self.summary = (
-            f"{label}: {len(rows):,} conversations in {len(self):,} rows of {seq_len} tokens, "
+            f"{label}: {records:,} conversations{apart} in {len(self):,} rows of {seq_len} tokens, "
             f"{kept.lengths.sum() / (len(self) * seq_len):.1%} full"
         )
         if long.any():
@@ -92,21 +112,12 @@ class Packing:
                 f"(data.too_long={too_long}; data.seq_len={found.lengths.max()} would fit all)"
             )
 
-    def _excess(self, found: _Conversations, long: np.ndarray, seq_len: int) -> str:
-        first = int(long.argmax())
-        entry = self.entries[found.files[first]]
-        unit, number = entry.place(found.starts[first])
-        return (
-            f"{long.sum():,} of {len(long):,} conversations are longer than {seq_len} tokens, "
-            f"the first at {entry.shard.label}, {unit} {number}"
-        )
-
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
     def __getitem__(self, number: int) -> Row:
         members = self._order[self._bounds[number] : self._bounds[number + 1]]
-        files, starts, lengths, _ = (column[members].tolist() for column in self._kept)
+        files, starts, lengths = (column[members].tolist() for column in self._kept[:3])
         return [
             Piece(self.entries[file], start, start + length)
             for file, start, length in zip(files, starts, lengths, strict=True)

@@ -8,12 +8,13 @@ import shutil
 import string
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, Protocol
 from urllib.parse import quote
 
+from hydratron.data.retrying import Unavailable, is_local_trouble, may_pass
 from hydratron.errors import UserError
 
 
@@ -32,6 +33,10 @@ DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
 }
 
 
+class Part(Protocol):
+    def spans(self, entry: Any) -> list[tuple[int, int]]: ...
+
+
 class Shard(NamedTuple):
     url: str  # an absolute path or a URL. It may hold credentials: show `label` instead.
     label: str
@@ -39,7 +44,8 @@ class Shard(NamedTuple):
     stamp: str  # changes whenever the file does
     format: str = ""  # a module in formats/
     companion: "Shard | None" = None  # a second file that the format needs
-    part: tuple[float, float] = (0.0, 1.0)  # the share of its tokens in use, where some are held out
+    part: Part | None = None  # the tokens in use, where some are held out
+    identity: Hashable = None  # the same under every name and link that the file has
 
     def __repr__(self) -> str:
         return f"Shard({self.label!r})"
@@ -59,6 +65,11 @@ class Shard(NamedTuple):
             raise UserError(
                 f"{self.label} was changed or removed while in use. Start again once the file is in place."
             )
+
+
+class Split(NamedTuple):
+    train: list[Shard]
+    validation: list[Shard]
 
 
 def split_suffix(name: str) -> tuple[str, str]:
@@ -110,10 +121,15 @@ def open_shard(shard: Shard, scratch: Path) -> Iterator[IO[bytes]]:
             try:
                 file = spooled(stack.enter_context(open_remote(shard.url)))
             except Exception as error:  # each fsspec backend has its own
-                cause = f"{type(error).__name__}: {error}"
-                raise UserError(f"{shard.label} could not be downloaded: {cause}. Try again.") from None
+                if is_local_trouble(error):
+                    raise
+                cause = error.__cause__ or error
+                kind = Unavailable if may_pass(error) else UserError
+                raise kind(
+                    f"{shard.label} could not be downloaded: {type(cause).__name__}: {cause}."
+                ) from None
             if (size := os.fstat(file.fileno()).st_size) != shard.size:
-                raise UserError(f"{shard.label}: received {size} of {shard.size} bytes. Try again.")
+                raise Unavailable(f"{shard.label}: received {size} of {shard.size} bytes.")
         else:
             shard.check_unchanged()
             try:
@@ -124,6 +140,8 @@ def open_shard(shard: Shard, scratch: Path) -> Iterator[IO[bytes]]:
             try:
                 file = spooled(DECOMPRESSORS[compression](file))
             except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+                if is_local_trouble(error):
+                    raise
                 raise UserError(
                     f"{shard.label} could not be decompressed: {error}. If it is cut off, copy it again."
                 ) from None

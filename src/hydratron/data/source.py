@@ -4,17 +4,21 @@ import logging
 import os
 from collections.abc import Iterable
 from concurrent.futures import as_completed
-from typing import Any
+from typing import Any, NamedTuple
 
 from hydratron.config.data import SourceConfig
 from hydratron.data.cache import Cache
 from hydratron.data.entry import Entry, read_footer
 from hydratron.data.files import label_of
 from hydratron.data.formats import Job, formats
-from hydratron.data.listing import hold_out, list_shards
-from hydratron.data.packing import Packing
-from hydratron.data.shard import Shard
-from hydratron.data.template import Template
+from hydratron.data.hold_out import Plan
+from hydratron.data.legacy import SourceState, is_legacy
+from hydratron.data.legacy.tail import hold_out_tail
+from hydratron.data.legacy.template import LegacyTemplate
+from hydratron.data.packing import Packing, check_all_fit
+from hydratron.data.retrying import Unavailable
+from hydratron.data.shard import Shard, Split
+from hydratron.data.template import BaseTemplate, Template
 from hydratron.data.tokenizer import export_tokenizer
 from hydratron.errors import UserError
 
@@ -23,36 +27,63 @@ log = logging.getLogger(__name__)
 _MAYBE_EMPTY = 1 << 13  # bytes. A file without tokens still has a header or a footer.
 
 
+class Context(NamedTuple):
+    """What all sources of a corpus share."""
+
+    cache: Cache
+    tokenizer: Any
+    vocab_size: int
+    separator: str | None
+
+
 class Source:
-    def __init__(self, name: str, cfg: SourceConfig, cache: Cache, tokenizer: Any, vocab_size: int) -> None:
-        self.name, self.cfg, self._cache, self._vocab_size = name, cfg, cache, vocab_size
+    def __init__(
+        self, name: str, cfg: SourceConfig, files: Split, context: Context, saved: SourceState | None
+    ) -> None:
+        """`saved` is this source's state in the run that goes on, if there is one."""
+        self.name, self.cfg, self._cache, self._vocab_size = name, cfg, context.cache, context.vocab_size
         self.label = label_of(cfg.path or "the demo corpus")
-        self.train, self.validation = list_shards(cfg, cache.root)
-        self.tokenizer = self.template = None
-        self.chat = cfg.kind == "chat"
-        self.too_long = (cfg.too_long or "drop") if self.chat else None
-        self._packings: dict[tuple[int, bool], Packing] = {}
+        self.train, self.validation = files
+        self.chat, self.legacy = cfg.kind == "chat", is_legacy(saved)
+        self.too_long = (cfg.too_long or ("drop" if self.legacy else "error")) if self.chat else None
         self.field = cfg.field or ("content" if cfg.kind == "falcon" else None)
+        self._packings: dict[tuple[int, bool], Packing] = {}
+        self.tokenizer = None
+        self.template: BaseTemplate | None = None
         known = formats()
         if raw := next((s for s in self.train + self.validation if not known[s.format].tokenized), None):
-            if tokenizer is None:
+            if context.tokenizer is None:
                 raise UserError(f"{raw.label} holds raw text, which needs a tokenizer. Set data.tokenizer.")
-            self.template = Template.of(tokenizer) if self.chat else None
-            self.tokenizer = export_tokenizer(tokenizer, cache.root, self.template)
+            if self.chat:
+                self.template = (LegacyTemplate if self.legacy else Template).of(context.tokenizer)
+            self.tokenizer = export_tokenizer(
+                context.tokenizer, self._cache.root, self.template, context.separator, not self.legacy
+            )
         elif cfg.field is not None:
             raise UserError(
                 f"{self.label} lists packed shards only, which have no fields. Remove data.field."
             )
-        if not self.validation and cfg.val_fraction != 0:
-            while len(self.train) > 1 and self._is_empty(self.train[-1]):  # it would be all that is held out
+        self.held_out = self._hold_out(saved)
+
+    def _hold_out(self, saved: SourceState | None) -> Any:
+        """Returns what was decided, for the stream's state."""
+        if self.validation or self.cfg.val_fraction == 0:
+            return 1.0 if self.legacy else None
+        if self.legacy:
+            while len(self.train) > 1 and self._is_empty(self.train[-1]):
                 self.train.pop()
-            self.train, self.validation = hold_out(self.train, cfg.val_fraction)
+            (self.train, self.validation), cut = hold_out_tail(self.train, self.cfg.val_fraction)
+            return cut
+        plan = Plan.of(self.train, self.cfg.val_fraction, self.chat, saved and saved["held_out"])
+        self.train, self.validation = plan.split(self.train)
+        return plan._asdict()
 
     def _is_empty(self, shard: Shard) -> bool:
         return shard.size < _MAYBE_EMPTY and len(self.entry(shard).tokens) == 0
 
     def job(self, shard: Shard) -> Job:
-        return self._cache.job(shard, self.field, self.tokenizer.path if self.tokenizer else None)
+        tokenizer = self.tokenizer.path if self.tokenizer else None
+        return self._cache.job(shard, self.field, tokenizer, sorted(self.cfg.ignore_keys or ()), self.legacy)
 
     def prefetch(self, shards: Iterable[Shard]) -> None:
         for shard in shards:
@@ -70,12 +101,15 @@ class Source:
         from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
         jobs = {(job := self.job(shard)).folder: job for shard in shards}
-        futures = [self._cache.request(job, hurry=True) for job in jobs.values() if read_footer(job) is None]
+        futures = {self._cache.request(job, hurry=True): job for job in jobs.values() if not read_footer(job)}
         columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
         quiet = not futures or os.environ.get("RANK", "0") != "0"
         with Progress(*columns, console=Console(stderr=True), disable=quiet) as progress:
             for future in progress.track(as_completed(futures), len(futures), description="Preparing shards"):
-                future.result()
+                try:
+                    future.result()
+                except Unavailable:
+                    self._cache.wait(futures[future])
         return len(futures)
 
     def packing(self, seq_len: int, validation: bool) -> Packing:
@@ -83,6 +117,9 @@ class Source:
         if (key := (seq_len, validation)) not in self._packings:
             assert self.too_long is not None
             self.convert(self.validation + self.train)
+            if self.too_long == "error" and not self._packings:
+                files = {shard.url: shard._replace(part=None) for shard in self.train + self.validation}
+                check_all_fit([self.entry(shard) for shard in files.values()], seq_len, self.label)
             entries = [self.entry(shard) for shard in (self.validation if validation else self.train)]
             label = f"The {'validation' if validation else 'training'} set of {self.label}"
             self._packings[key] = Packing(entries, seq_len, self.too_long, label)

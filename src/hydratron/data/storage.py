@@ -1,5 +1,6 @@
 """Where the cache is, and how anything is written to it."""
 
+import errno
 import json
 import os
 from collections.abc import Iterator
@@ -10,13 +11,15 @@ from typing import IO, Any
 import xxhash
 from filelock import FileLock
 
+from hydratron.config.data import local_path
 from hydratron.errors import UserError
 from hydratron.system import replacing
 
 
 def cache_root(cache_dir: str | None) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "hydratron"
-    return Path(cache_dir or os.environ.get("HYDRATRON_CACHE") or default).expanduser().absolute()
+    chosen = cache_dir or os.environ.get("HYDRATRON_CACHE") or str(default)
+    return local_path(chosen, "data.cache_dir or $HYDRATRON_CACHE").absolute()
 
 
 def key_of(*values: Any) -> str:
@@ -30,6 +33,8 @@ def writing_in(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
+        if error.errno == errno.EMFILE:
+            raise
         raise UserError(
             f"The data cache cannot be written: {error} (in {folder}). "
             "Free some space there, or set data.cache_dir to another folder."

@@ -6,20 +6,33 @@ In a blend, a source's n-th row falls due at time (n + 1/2) / weight, and rows c
 every stretch of the stream has close to the wanted shares, whatever the batch size.
 """
 
-from copy import deepcopy
+from collections.abc import Callable
+from copy import copy, deepcopy
 from typing import Any, Self
 
 import numpy as np
 
 from hydratron.config.data import MAIN_SOURCE
 from hydratron.data.batch import Batch, make_batch, rank_slice
-from hydratron.data.cursor import RESUME_FIX, Cursor
+from hydratron.data.changes import RESUME_FIX
+from hydratron.data.cursor import Cursor
 from hydratron.data.entry import Row
+from hydratron.data.legacy import migrated
 from hydratron.data.source import Source
 from hydratron.data.window import Cutting
 from hydratron.errors import UserError
 
-STATE_VERSION = 1
+STATE_VERSION = 2
+Position = dict[str, Any]  # what `Stream.state_dict` gives
+
+
+def check_version(position: Position) -> Position:
+    if position.get("version") not in (1, STATE_VERSION):
+        raise UserError(
+            f"The saved data position has format version {position.get('version')}, not {STATE_VERSION}. "
+            "Continue with the release of Hydratron that wrote it."
+        )
+    return position
 
 
 class Stream:
@@ -28,6 +41,7 @@ class Stream:
     def __init__(
         self,
         sources: list[Source],
+        sources_for: Callable[[Position], list[Source]],
         paused: list[str],
         cut: Cutting,
         *,
@@ -40,8 +54,9 @@ class Stream:
         self.global_batch, self.seq_len = global_batch, cut.seq_len
         self._cut = cut
         self._places = rank_slice(global_batch, rank, world_size)
-        self._new_cursors = lambda: {source.name: Cursor(source, cut, seed, shuffle) for source in sources}
-        self._cursors = self._new_cursors()
+        self._sources, self._sources_for = sources, sources_for  # the corpus's own list
+        self._new_cursor = lambda source: Cursor(source, cut, seed, shuffle)
+        self._cursors = {source.name: self._new_cursor(source) for source in sources}
         self._settings = {
             "seed": seed if shuffle else None,
             "data.shuffle": shuffle,
@@ -52,6 +67,7 @@ class Stream:
         self._weights = {source.name: source.cfg.weight for source in sources}
         self._drawn = np.zeros(len(sources), np.int64)  # rows of each source since the weights last changed
         self._paused: dict[str, Any] = dict.fromkeys(paused)  # the states of sources with weight 0
+        self._before = self._cursors, self._drawn
 
     @property
     def epoch(self) -> int:
@@ -67,7 +83,17 @@ class Stream:
         return self
 
     def __next__(self) -> Batch:
-        return make_batch([row for _, row in self.next_rows(self._places)], self._places, self._cut)
+        """After an error the stream is where it was, so its state can still be saved."""
+        self._before = {name: copy(cursor) for name, cursor in self._cursors.items()}, self._drawn.copy()
+        try:
+            return make_batch([row for _, row in self.next_rows(self._places)], self._places, self._cut)
+        except Exception:
+            self.put_back()
+            raise
+
+    def put_back(self) -> None:
+        """Undo the last `next`."""
+        self._cursors, self._drawn = self._before
 
     def next_rows(self, places: range) -> list[tuple[str, Row]]:
         """Move on by one global batch. Returns the source and the row at each of `places` in it."""
@@ -101,7 +127,7 @@ class Stream:
         self._drawn += np.bincount(turns, minlength=len(self._weights))
         return turns.tolist()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Position:
         """What has been consumed. It is small, fit for JSON, and the same on every rank."""
         sources = {name: cursor.state_dict() for name, cursor in self._cursors.items()}
         return {
@@ -112,22 +138,22 @@ class Stream:
             "sources": sources | {name: deepcopy(state) for name, state in self._paused.items() if state},
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Continue from a state of any world size and batch size. A refused state changes nothing."""
-        if state.get("version") != STATE_VERSION:
-            raise UserError(
-                f"The saved data position has format version {state.get('version')}, not {STATE_VERSION}. "
-                "Continue with the release of Hydratron that wrote it."
-            )
+    def load_state_dict(self, state: Position, exact: bool = False) -> None:
+        """Continue from a state of any world size and batch size. A refused state changes nothing.
+
+        Files that have not been trained on may have changed, unless `exact` is set.
+        """
+        check_version(state)
         for name, now in reversed(self._settings.items()):  # the seed last, as data.shuffle can hide it
             if (saved := state["settings"][name]) != now:
                 raise UserError(
                     f"{name} was {saved} and is {now}, which changes the rows or their order. {RESUME_FIX}"
                 )
-        cursors, paused = self._new_cursors(), dict.fromkeys(self._paused)
+        sources, paused = self._sources_for(state), dict.fromkeys(self._paused)
+        cursors = {source.name: self._new_cursor(source) for source in sources}
         for name, saved in state["sources"].items():
             if name in cursors:
-                cursors[name].load_state_dict(saved)
+                cursors[name].load_state_dict(migrated(saved), exact)
             elif name in paused:
                 paused[name] = deepcopy(saved)
             elif name == MAIN_SOURCE:
@@ -136,6 +162,6 @@ class Stream:
                 )
             else:
                 raise UserError(f"data.sources.{name} is gone. Keep it in the blend; weight=0 stops its use.")
-        self._cursors, self._paused = cursors, paused
+        self._sources[:], self._cursors, self._paused = sources, cursors, paused
         same_blend = state["weights"] == self._weights
         self._drawn = np.array(state["drawn"] if same_blend else [0] * len(cursors), np.int64)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from hydratron.config.data import redact
 from hydratron.data.demo import END_OF_TEXT, demo_tokenizer_file
 from hydratron.data.storage import atomic_write, cache_root, key_of
-from hydratron.data.template import TEMPLATE_FIX, Template
+from hydratron.data.template import TEMPLATE_FIX, BaseTemplate
 from hydratron.errors import UserError
 
 GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")  # transformers 4 knows only the first
@@ -61,20 +61,48 @@ def load_chat_template(name: str) -> Any:
     return template
 
 
+def separator_id(tokenizer: Any, name: str | None) -> int | None:
+    """The token after each document: the one that is named, else end-of-text."""
+    if name is None:
+        return getattr(tokenizer, "eos_token_id", None)
+    if tokenizer is None:
+        raise UserError("data.separator names a token, so it needs data.tokenizer.")
+    if name not in (vocabulary := tokenizer.get_vocab()):
+        special = [token.content for token in tokenizer.added_tokens_decoder.values()][:12]
+        raise UserError(f"data.separator={name} is no token of the tokenizer. It has {', '.join(special)}.")
+    return vocabulary[name]
+
+
+def text_prefix(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before a text at inference, such as Llama's beginning-of-text token."""
+    plain, whole = (tokenizer("a", add_special_tokens=special)["input_ids"] for special in (False, True))
+    return next((whole[:at] for at in range(len(whole)) if whole[at : at + len(plain)] == plain), [])
+
+
 class Exported(NamedTuple):
     path: Path  # named after all that decides the tokens, so that cache entries are never stale
     vocabulary: str  # a digest for the stream's state, which unlike that name survives a library upgrade
+    prefix: list[int]  # before each document
+    separator: int | None  # after it
 
 
-def export_tokenizer(tokenizer: Any, root: Path, template: Template | None = None) -> Exported:
+def export_tokenizer(
+    tokenizer: Any,
+    root: Path,
+    template: BaseTemplate | None = None,
+    separator: str | None = None,
+    with_prefix: bool = True,
+) -> Exported:
     """Write the tokenizer to the cache, for `encoder.load_encoder`."""
-    if template is None and tokenizer.eos_token_id is None:
+    last = separator_id(tokenizer, None if template else separator)
+    if template is None and last is None:
         raise UserError(
             f"The tokenizer {tokenizer.name_or_path} has no end-of-text token to put between documents. "
-            "Choose another with data.tokenizer, or set eos_token in its tokenizer_config.json."
+            "Name a token with data.separator, or choose another tokenizer with data.tokenizer."
         )
+    prefix = text_prefix(tokenizer) if with_prefix and not template else []
     vocabulary = tokenizer.get_vocab()
-    digest = key_of(vocabulary, tokenizer.eos_token_id)
+    digest = key_of(vocabulary, last)
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if template and (backend is None or getattr(tokenizer, "sanitize_control_tokens", False)):
         raise UserError(
@@ -84,7 +112,8 @@ def export_tokenizer(tokenizer: Any, root: Path, template: Template | None = Non
     settings = {
         "template": template and asdict(template),
         "backend": backend is not None,
-        "end_of_text": tokenizer.eos_token_id,
+        "prefix": prefix,
+        "separator": last,
         "top": max(vocabulary.values()),
         "split_special_tokens": bool(getattr(tokenizer, "split_special_tokens", False)),
     }
@@ -104,4 +133,4 @@ def export_tokenizer(tokenizer: Any, root: Path, template: Template | None = Non
     if not path.exists():
         with atomic_write(path) as file:
             file.write(json.dumps(settings).encode() + b"\n" + body)
-    return Exported(path, digest[:16])
+    return Exported(path, digest[:16], prefix, None if template else last)

@@ -6,6 +6,7 @@ tokens it borrowed. So no token is dropped, and no window needs a shard that cam
 """
 
 from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hydratron.data.entry import Entry, Piece, Row
@@ -23,7 +24,7 @@ class Cutting:
     window: int  # shards
     isolate: bool  # documents, as conversations always are
     positions: bool  # whether a row of any source may hold several that are isolated
-    end_of_text: int | None  # ends a document in the formats that do not say where one begins
+    separator: int | None  # ends a document in the formats that do not say where one begins
 
     def window_of(self, source: Source) -> int:
         return len(source.train) + len(source.validation) if source.chat else self.window
@@ -43,19 +44,20 @@ class Window:
         source.prefetch(shards[first:end])
         self.entries = [source.entry(shard) for shard in shards[first:end]]
         for entry in self.entries:
-            start, stop = entry.span()
-            if entry.row_length:
-                check_length(entry, cut)
-                self._add([Piece(entry, start, stop)], -((start - stop) // cut.seq_len))
-            else:
-                taken = min(borrowed, stop - start)
-                borrowed -= taken
-                self._add_stream(entry, start + taken, stop)
+            check_length(entry, cut)
+            for start, stop in entry.spans():
+                if entry.row_length:
+                    self._add([Piece(entry, start, stop)], -((start - stop) // cut.seq_len))
+                else:
+                    taken = min(borrowed, stop - start)
+                    borrowed -= taken
+                    self._add_stream(entry, start + taken, stop)
         self.borrowed = borrowed  # from the shards that follow, by this window or an earlier one
         while self._partial and end < len(shards):
             shard, end = shards[end], end + 1
             if formats()[shard.format].shape != "rows" and not (entry := source.entry(shard)).row_length:
-                self.borrowed += self._extend(entry, *entry.span())
+                self.borrowed += sum(self._extend(entry, *span) for span in entry.spans())
+        self.reach = end  # the shards before this one have given rows or tokens
         if self._partial and keep_tail:
             self._add(self._partial, 1)
 
@@ -100,6 +102,15 @@ def open_window(
     if source.chat:
         return source.packing(cut.seq_len, validation)
     return Window(source, shards, first, borrowed, cut, keep_tail=validation)
+
+
+def windows(source: Source, cut: Cutting, validation: bool) -> Iterator[Window | Packing]:
+    """One pass over the training or the validation files, in their own order."""
+    shards, borrowed = source.validation if validation else source.train, 0
+    for first in range(0, len(shards), cut.window_of(source)):
+        window = open_window(source, shards, first, borrowed, cut, validation)
+        borrowed = window.borrowed
+        yield window
 
 
 def check_length(entry: Entry, cut: Cutting) -> None:

@@ -14,9 +14,10 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from hydratron.config.arguments import for_hydra
-from hydratron.config.compose import CONF_DIR, register_defaults, validate
+from hydratron.config.compose import CONF_DIR, register_defaults, typed_keys, validate
 from hydratron.config.data import redact
 from hydratron.errors import UserError
+from hydratron.system import allow_more_open_files
 from hydratron.training import sweep, sweep_job
 from hydratron.training.job import Job
 from hydratron.training.launch import launch
@@ -35,6 +36,7 @@ def main() -> None:
 def run_hydra(task: Callable[[DictConfig], Any]) -> None:
     """Compose the config from the command line, and call `task` with it."""
     register_defaults()
+    allow_more_open_files()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # leaves the reporting of errors to us
     with clean_errors(), sweep.supervised():
         sys.argv[1:] = for_hydra(sys.argv[1:])
@@ -79,7 +81,8 @@ def _job(composed: DictConfig) -> Job:
     }
     texts = {name: redact(OmegaConf.to_yaml(OmegaConf.create(content))) for name, content in files.items()}
     name = " ".join(override.lstrip("+") for override in overrides if not override.startswith("run_dir="))
-    return Job(cfg, run_dir, redact(name) or run_dir.name, hydra_files=texts, started=started)
+    name = redact(name) or run_dir.name
+    return Job(cfg, run_dir, name, hydra_files=texts, started=started, typed=typed_keys(overrides))
 
 
 @contextmanager

@@ -8,19 +8,28 @@ from typing import Any
 
 from hydratron.checkpoint import folder as folders
 from hydratron.checkpoint.load import damage, load, newest_sound
-from hydratron.data import Corpus, Stream
+from hydratron.data import Batch, Corpus, Stream
+from hydratron.data.legacy import began_as_legacy
 from hydratron.engine.ranks import Ranks
 from hydratron.errors import UserError
 from hydratron.metrics import jsonl
 from hydratron.model.description import fetch
 from hydratron.model.weights import WEIGHT_FILES, pretrained_weights, random_weights
 from hydratron.optim.optimizer import Optimizer
+from hydratron.training.divergence import check_result
 from hydratron.training.ingredients import Ingredients, gather_ingredients, model_folder
 from hydratron.training.job import Job, Outcome
+from hydratron.training.legacy import NOTICE, legacy_sibling, with_legacy_evaluation
 from hydratron.training.monitor import Progress
-from hydratron.training.resume import check_continuation, check_same_model, log_changes
+from hydratron.training.resume import (
+    amendments,
+    check_continuation,
+    check_parent,
+    kept_precision,
+    log_changes,
+    unused_changes,
+)
 from hydratron.training.run_folder import RunFolder
-from hydratron.training.sweep_names import is_operational
 from hydratron.waiting import announced
 
 log = logging.getLogger(__name__)
@@ -35,8 +44,15 @@ class Start:
     record: dict[str, Any]  # run.json
     checkpoint: Path | None
     state: dict[str, Any]  # the checkpoint's; empty without one
+    precision: str  # as asked, or as `auto` chose before
     changes: dict[str, str]  # of the config, since then
     damaged: dict[Path, str]  # newer checkpoints, and what is wrong with them
+
+    @property
+    def amendments(self) -> tuple[str, ...]:
+        step = self.progress.step
+        earlier = [start for start in self.record["starts"] if start["step"] < step]
+        return amendments([*earlier, {"step": step, "config": self.job.cfg.stored()}])
 
 
 def find_start(job: Job, ranks: Ranks, stack: ExitStack) -> Start:
@@ -45,40 +61,58 @@ def find_start(job: Job, ranks: Ranks, stack: ExitStack) -> Start:
     checkpoint, damaged = newest_sound(folder.checkpoints, ranks)
     state = folders.read_state(checkpoint) if checkpoint else {}
     progress = Progress(**state.get("progress", {}))
+    precedent = state or legacy_sibling(job)
+    if precedent and began_as_legacy(precedent["data"]):
+        cfg = with_legacy_evaluation(job, precedent)
+        log.info(NOTICE)
     parts = gather_ingredients(cfg, model_folder(cfg, job.run_dir), checkpoint)
-    corpus = stack.enter_context(parts.open_corpus(cfg))
+    corpus = stack.enter_context(parts.open_corpus(cfg, precedent.get("data")))
     if cfg.trainer.epochs:
         left = cfg.trainer.steps_for(corpus.epoch_rows(), progress.tokens // corpus.seq_len)
         cfg = cfg.with_trainer(steps=progress.step + left)
     changes = check_continuation(state, cfg, parts.model.identity()) if state else {}
-    return Start(replace(job, cfg=cfg), parts, corpus, progress, record, checkpoint, state, changes, damaged)
+    job, precision = replace(job, cfg=cfg), kept_precision(precedent, cfg)
+    return Start(job, parts, corpus, progress, record, checkpoint, state, precision, changes, damaged)
 
 
 def already_done(start: Start) -> Outcome | None:
     job, trainer, step = start.job, start.job.cfg.trainer, start.progress.step
     if not start.checkpoint or step < trainer.last_step:
         return None
-    if finished := step >= trainer.steps:
+    finished, unused = step >= trainer.steps, unused_changes(start.state, job.cfg, start.changes)
+    # Its result must not pass for that of other data or settings.
+    start.corpus.stream(1).load_state_dict(start.state["data"], exact=finished)
+    if finished and unused:
+        lines = [f"{key}: {change}" for key, change in unused.items()]
+        problem = f"{job.run_dir} is at step {step} with nothing left to train, but it had other settings:"
+        raise UserError("\n  ".join([problem, *lines]) + "\nRestore the old values, or name a new run_dir.")
+    if finished:
+        check_result(job.run_dir, step, start.progress.val_loss, start.state["guard"])
         length = "trainer.epochs" if trainer.epochs else "trainer.steps"
         advice = "" if job.group else f" Raise {length} to go on."  # in a sweep that would make a new job
         log.info("%s is already finished, at step %d.%s", job.run_dir, step, advice)
     else:
         log.info("%s is at step %d already. Raise or remove trainer.stop_at to go on.", job.run_dir, step)
-    if unused := [key for key in start.changes if not is_operational(key)]:
-        log.warning("Nothing was trained with the new %s.", ", ".join(unused))
-    return Outcome(step, start.progress.val_loss, finished)
+        if unused:
+            log.warning("Nothing was trained with the new %s.", ", ".join(unused))
+    return Outcome(step, start.progress.val_loss, finished, amendments=start.amendments)
 
 
 def open_stream(start: Start, dp_rank: int, dp: int) -> Stream:
-    """A bad first shard or validation file is found here, before anything is built or written."""
+    """A bad first shard is found here, before anything is built or written."""
     trainer = start.job.cfg.trainer
     stream = start.corpus.stream(trainer.global_batch, dp_rank, dp)
     if start.state:
         stream.load_state_dict(start.state["data"])
     if trainer.steps:
         stream.wait_for_rows()
-    next(start.corpus.validation(1), None)
     return stream
+
+
+def read_validation(start: Start, dp_rank: int, dp: int) -> list[Batch]:
+    """Once and beforehand, so that no evaluation can fail for its data."""
+    trainer = start.job.cfg.trainer
+    return list(start.corpus.validation(trainer.global_batch, dp_rank, dp, *trainer.eval_limits))
 
 
 def set_weights(start: Start, optimizer: Optimizer, ranks: Ranks) -> None:
@@ -91,10 +125,8 @@ def set_weights(start: Start, optimizer: Optimizer, ranks: Ranks) -> None:
         folder = ranks.from_first(lambda: folders.find_checkpoint(Path(str(cfg.checkpoint.init_from))))
         if problem := damage(folder, ranks):
             raise UserError(f"checkpoint.init_from: {folder} is damaged: {problem}")
-        fix = "Choose the model and tokenizer that it was trained with."
-        check_same_model(folders.read_state(folder), model.identity(), f"{folder} holds another model", fix)
+        check_parent(folder, folders.read_state(folder), start.job, model.identity())
         load(folder, optimizer.slots, with_moments=False)
-        log.info("starting from the weights of %s", folder)
     elif cfg.model.path and cfg.model.pretrained:
         with announced(f"loading the weights of {cfg.model.path}"):
             optimizer.fill(pretrained_weights(fetch(cfg.model.path, WEIGHT_FILES), model))
@@ -111,7 +143,6 @@ def claim_folder(start: Start, stream: Stream) -> float:
         log.warning("%s is damaged: %s. It is set aside as %s.", checkpoint.name, problem, aside.name)
     if start.record["starts"] and not start.checkpoint:
         log.warning("the previous start ended before its first checkpoint, so training begins at step 1")
-    folders.remove_partial(folder.checkpoints)
     entry = {"step": step, "config": job.cfg.stored(), "data": stream.state_dict()}
     folder.record_start(start.record, entry, job.hydra_files)
     last_row = jsonl.rewind(folder.metrics, step if start.checkpoint else None)

@@ -1,25 +1,33 @@
 """The model's description, the tokenizer and the corpus, each of which depends on the others."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hydratron.checkpoint.folder import MODEL_FILES, list_checkpoints
+from hydratron.checkpoint.folder import MODEL_FILES, find_checkpoint, list_checkpoints, read_state
+from hydratron.checkpoint.model_files import saved_model
 from hydratron.config.schema import Config
 from hydratron.data import Corpus
+from hydratron.data.stream import Position
 from hydratron.errors import UserError
 from hydratron.model.description import SMALL_FILES, Description, describe, fetch
-from hydratron.training.tokenizer_choice import choose_tokenizer
+from hydratron.model.overrides import TRAINED_LENGTH
+from hydratron.training.legacy import keeps_legacy_model
+from hydratron.training.tokenizer_choice import choose_tokenizer, token_ids
 
 
 @dataclass(frozen=True)
 class Ingredients:
     model: Description
-    source: Path | None  # the folder of a transformers model
+    source: Path | None  # the folder of a transformers model, if its generation config still applies
     tokenizer: Any
 
-    def open_corpus(self, cfg: Config) -> Corpus:
-        corpus = Corpus(cfg.data, tokenizer=self.tokenizer, vocab_size=self.model.arch.vocab, seed=cfg.seed)
+    def open_corpus(self, cfg: Config, position: Position | None = None) -> Corpus:
+        vocab = self.model.arch.vocab
+        corpus = Corpus(
+            cfg.data, tokenizer=self.tokenizer, vocab_size=vocab, seed=cfg.seed, position=position
+        )
         try:
             self.check_length(corpus.seq_len)
         except UserError:
@@ -49,16 +57,34 @@ def model_folder(cfg: Config, run_dir: Path | None = None) -> Path | None:
 
 
 def gather_ingredients(cfg: Config, source: Path | None, checkpoint: Path | None = None) -> Ingredients:
-    tokenizer = choose_tokenizer(cfg, source, checkpoint)
+    """`checkpoint` is the run's own, if it goes on from one."""
+    parent = None if checkpoint else _parent(cfg)
+    tokenizer = choose_tokenizer(cfg, source, checkpoint, parent)
     ids = max(tokenizer.get_vocab().values()) + 1 if tokenizer else 0
     vocab = cfg.model.vocab_size
     if source is None:
         vocab = vocab or ids or cfg.model.config.get("vocab_size")
-    model = describe(cfg.model, source, vocab)
+    special_ids = token_ids(cfg, source, tokenizer)
+    if checkpoint and keeps_legacy_model(read_state(checkpoint), cfg):
+        model = saved_model(checkpoint)
+    else:
+        model = describe(cfg.model, source, vocab, special_ids, _trained_length(checkpoint or parent))
     if ids > model.arch.vocab:
         fix = "use the model's own tokenizer" if cfg.model.pretrained else f"set model.vocab_size={ids}"
         raise UserError(f"the tokenizer has {ids} ids, but the model only {model.arch.vocab}; {fix}")
-    if source is None:  # a preset's config should name the tokens that it is trained with
-        for token in ("bos_token_id", "eos_token_id"):
-            setattr(model.config, token, cfg.model.config.get(token, getattr(tokenizer, token, None)))
-    return Ingredients(model, source, tokenizer)
+    return Ingredients(model, None if special_ids else source, tokenizer)
+
+
+def _parent(cfg: Config) -> Path | None:
+    with suppress(UserError, OSError, ValueError, KeyError):  # init_from is checked when it is loaded
+        if cfg.checkpoint.init_from:
+            read_state(folder := find_checkpoint(Path(cfg.checkpoint.init_from)))
+            return folder
+    return None
+
+
+def _trained_length(checkpoint: Path | None) -> int | None:
+    if checkpoint is None:
+        return None
+    model = read_state(checkpoint)["model"]
+    return (model["rope"] or {}).get(TRAINED_LENGTH) or model["max_positions"]

@@ -16,6 +16,8 @@ class Job:
     hydra_files: dict[str, str] = field(default_factory=dict)  # the contents of .hydra/
     started: float = field(default_factory=time.time)
     spent: float = 0.0  # seconds of trainer.time_limit that the sweep's earlier jobs used
+    typed: frozenset[str] = frozenset()  # the keys that the command line set
+    siblings: tuple[Path, ...] = ()  # the sweep's earlier jobs that this one is compared with
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Outcome:
     val_loss: float | None  # the latest
     finished: bool
     interrupted: bool = False  # by a signal or the time limit
+    amendments: tuple[str, ...] = ()  # changes in the middle of the run that alter its result
 
 
 class RankFailed(Exception):

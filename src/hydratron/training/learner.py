@@ -13,6 +13,7 @@ from torch import Tensor
 from hydratron.config.layout import Layout
 from hydratron.config.schema import Config
 from hydratron.data import Batch
+from hydratron.engine.devices import choose_precision
 from hydratron.engine.hooks import register_hooks
 from hydratron.engine.ranks import Ranks
 from hydratron.metrics.timers import Timers
@@ -27,15 +28,6 @@ from hydratron.optim.optimizer import Optimizer
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 LOSS, TOKENS, BALANCE, SQUARED_NORM = range(4)
-
-
-def choose_precision(asked: str, device: torch.device) -> str:
-    """On a CPU only matrix units make bf16 clearly faster than fp32."""
-    if device.type == "cpu":
-        fast = torch.cpu._is_amx_tile_supported()
-    else:
-        fast = torch.cuda.is_bf16_supported(including_emulation=False)
-    return asked if asked != "auto" else "bf16" if fast else "fp32"
 
 
 class Learner:
@@ -109,8 +101,8 @@ class Learner:
         return results | ({"train/aux_loss": sums[BALANCE] / tokens} if self._has_experts else {})
 
     @torch.no_grad()
-    def evaluate(self, batches: Iterable[Batch]) -> float | None:
-        """The loss per supervised token, or None without any."""
+    def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """The loss per supervised token and their count, or nothing without any."""
         sums = self._new_sums()
         for chunk in self.chunks:
             chunk.eval()
@@ -119,7 +111,8 @@ class Learner:
         for chunk in self.chunks:
             chunk.train()
         dist.all_reduce(sums)
-        return float(sums[LOSS] / sums[TOKENS]) if sums[TOKENS] else None
+        tokens = int(sums[TOKENS])
+        return {"val/loss": float(sums[LOSS]) / tokens, "val/tokens": tokens} if tokens else {}
 
     def _new_sums(self) -> Tensor:
         return torch.zeros(4, dtype=torch.float64, device=self._ranks.device)

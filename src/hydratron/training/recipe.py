@@ -1,6 +1,6 @@
 """What each rank does: prepare the process, check the job, build it, and fit.
 
-Everything that can refuse the job comes before `claim_folder`, the first write to the run's folder.
+Everything that can refuse the job comes before `claim_folder`, the first lasting write to the run's folder.
 """
 
 import logging
@@ -15,6 +15,7 @@ from megatron.core import parallel_state as mpu
 
 from hydratron.checkpoint.folder import MODEL_FILES
 from hydratron.checkpoint.model_files import model_files
+from hydratron.checkpoint.retention import Retention
 from hydratron.checkpoint.save import Saver
 from hydratron.config.layout import choose_layout
 from hydratron.engine.ranks import Ranks, split_into_groups
@@ -27,13 +28,14 @@ from hydratron.training.beginning import (
     claim_folder,
     find_start,
     open_stream,
+    read_validation,
     set_weights,
 )
 from hydratron.training.introduction import introduce, workload
 from hydratron.training.job import Job, Outcome
 from hydratron.training.learner import Learner
 from hydratron.training.logs import logging_as
-from hydratron.training.loop import Loop
+from hydratron.training.loop import Loop, count_saves
 from hydratron.training.monitor import Monitor
 from hydratron.training.resume import recalling_last_start
 from hydratron.training.run_folder import RunFolder
@@ -60,7 +62,7 @@ def train(job: Job, ranks: Ranks, stop: StopRequest) -> Outcome:
                     return outcome
                 loop = _build(start, ranks, stop, open_log)
             stack.push(lambda kind, *_: loop.monitor.close(failed=kind is not None))
-            return _fit(loop)
+            return replace(_fit(loop), amendments=start.amendments)
         except Exception as error:
             log.debug("failed: %s", error if isinstance(error, UserError) else traceback.format_exc())
             if isinstance(error, torch.OutOfMemoryError):
@@ -72,10 +74,13 @@ def _build(start: Start, ranks: Ranks, stop: StopRequest, open_log: Callable[[Pa
     job, cfg, parts, corpus = start.job, start.job.cfg, start.parts, start.corpus
     layout = choose_layout(cfg, parts.model.shape, ranks.world, corpus.seq_len)
     split_into_groups(layout, ranks)
-    stream = open_stream(start, mpu.get_data_parallel_rank(), layout.dp)
+    place = mpu.get_data_parallel_rank(), layout.dp
+    stream, validation = open_stream(start, *place), read_validation(start, *place)
     clock = CudaClock() if ranks.device.type == "cuda" else HostClock()
     timers = Timers(cfg.timers.level, clock, sections=cfg.timers.sections and ranks.rank == 0)
-    learner = Learner(cfg, parts.model, layout, corpus.seq_len, ranks, timers)
+    learner = Learner(
+        cfg.with_trainer(precision=start.precision), parts.model, layout, corpus.seq_len, ranks, timers
+    )
     introduce(job, parts, layout, learner, corpus.seq_len, ranks)
     set_weights(start, learner.optimizer, ranks)
     files = {}
@@ -85,15 +90,16 @@ def _build(start: Start, ranks: Ranks, stop: StopRequest, open_log: Callable[[Pa
         files = model_files(parts.model.config, parts.tokenizer, source, corpus.stop_tokens)
 
     folder, progress, run_id = RunFolder(job.run_dir), start.progress, start.record["id"]
+    retention = Retention(folder.checkpoints, run_id, cfg.checkpoint.keep, "checkpoint.keep" in job.typed)
+    saver = Saver(retention, ranks, learner.optimizer.slots, parts.model.arch, files)
+    saver.check_room(count_saves(cfg, progress.step), with_optimizer=cfg.trainer.steps > 0)
     progress.elapsed_seconds = ranks.from_first(lambda: claim_folder(start, stream))
     open_log(folder.log)
-    slots = learner.optimizer.slots
-    saver = Saver(folder.checkpoints, cfg.checkpoint.keep, ranks, slots, parts.model.arch, files)
     work = workload(cfg, parts, corpus.seq_len, learner.precision, ranks.device)
     monitor = Monitor(job, run_id, ranks, timers, work, progress)
     fixed = {"run_id": run_id, "config": cfg.stored(), "model": parts.model.identity()}
     fixed["precision"] = learner.precision
-    return Loop(job, ranks, timers, corpus, stream, learner, saver, monitor, progress, stop, fixed)
+    return Loop(job, ranks, timers, stream, validation, learner, saver, monitor, progress, stop, fixed)
 
 
 def _fit(loop: Loop) -> Outcome:

@@ -1,8 +1,10 @@
 """Turn an exception into one message for the user."""
 
+import errno
 import logging
 import os
 import re
+import resource
 import sys
 import traceback
 from collections.abc import Iterator
@@ -14,7 +16,7 @@ from yaml import YAMLError
 
 from hydratron.config.compose import unknown_key
 from hydratron.config.data import redact
-from hydratron.errors import UserError
+from hydratron.errors import UserError, causes
 from hydratron.training.job import RankFailed
 from hydratron.training.stopping import exit_now
 
@@ -46,7 +48,15 @@ def clean_errors() -> Iterator[None]:
 
 def report(error: Exception) -> str:
     """Print the error, and return what was said about it."""
-    if isinstance(error, OverrideParseException):
+    if any(os.strerror(errno.EMFILE) in str(cause) for cause in causes(error)):
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        message = (
+            f"{os.strerror(errno.EMFILE)}: this job needs more than the {limit:,} that it is allowed. "
+            "Raise `ulimit -n`, or lower data.window, or join small files into larger ones."
+        )
+    elif own := _from_a_resolver(error):
+        message = str(own)
+    elif isinstance(error, OverrideParseException):
         message = f"Hydra cannot read {error.override!r}. {QUOTING}"
     elif isinstance(error, YAMLError):
         message = f"a config file is not valid YAML: {error}"
@@ -61,6 +71,11 @@ def report(error: Exception) -> str:
     rank = f"[rank {os.environ['RANK']}] " if "RANK" in os.environ else ""
     print(redact(f"{rank}error: {message}"), file=sys.stderr, flush=True)
     return redact(message)
+
+
+def _from_a_resolver(error: Exception) -> BaseException | None:
+    wrapped = causes(error) if isinstance(error, OmegaConfBaseException) else []
+    return next((each for each in wrapped if isinstance(each, UserError)), None)
 
 
 def _hydra_message(message: str) -> str:

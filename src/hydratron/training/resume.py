@@ -1,6 +1,8 @@
 """Decide whether a config may continue, or start from, a checkpoint."""
 
+import itertools
 import logging
+import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,12 +14,19 @@ from omegaconf import OmegaConf
 from hydratron.config.compose import differences
 from hydratron.config.schema import Config
 from hydratron.errors import UserError
+from hydratron.model.overrides import WINDOW_FIELDS
 from hydratron.training.job import Job
 from hydratron.training.sweep_names import as_typed, is_operational
 
 log = logging.getLogger(__name__)
 
 FIX = "Restore the old values to continue it, or name a new run_dir."
+# The keys that may change in the middle of a run, but make it another run than a new one would be.
+_ALTERS_TRAINING = re.compile(
+    r"optim\..*|model\.(aux_loss|config\..*)|data\.sources\..*\.weight"
+    r"|trainer\.(steps|epochs|global_batch|precision|skip_spikes)"
+)
+_ALTERS_EVALUATION = ("trainer.eval_tokens", "trainer.eval_batches")
 
 
 def check_continuation(state: dict[str, Any], cfg: Config, identity: dict[str, Any]) -> dict[str, str]:
@@ -37,6 +46,35 @@ def check_continuation(state: dict[str, Any], cfg: Config, identity: dict[str, A
     if refused := [f"{key}: {changes[key]}" for key in fixed if key in changes]:
         raise UserError("\n  ".join(["these cannot change in the middle of a run:", *refused]) + "\n" + FIX)
     return changes
+
+
+def kept_precision(state: dict[str, Any], cfg: Config) -> str:
+    """`auto` chooses once, so that another machine or release does not change a run's numbers."""
+    was_auto = state and state["config"]["trainer"]["precision"] == "auto"
+    return state["precision"] if was_auto and cfg.trainer.precision == "auto" else cfg.trainer.precision
+
+
+def unused_changes(state: dict[str, Any], cfg: Config, changes: dict[str, str]) -> dict[str, str]:
+    """Of a start that has no step left to train: those that would have given another result."""
+    unused = {
+        key: change
+        for key, change in changes.items()
+        if _ALTERS_TRAINING.fullmatch(key) or key in _ALTERS_EVALUATION
+    }
+    if cfg.trainer.precision in ("auto", state["precision"]):
+        unused.pop("trainer.precision", None)
+    return unused
+
+
+def amendments(starts: list[dict[str, Any]]) -> tuple[str, ...]:
+    """What was changed from one start to the next."""
+    found = []
+    for before, after in itertools.pairwise(starts):
+        old, new = (Config.model_validate(start["config"]).stored() for start in (before, after))
+        for key, change in differences(old, new).items():
+            if _ALTERS_TRAINING.fullmatch(key) and not (key == "trainer.precision" and "auto" in change):
+                found.append(f"{key}: {change} after step {after['step']}")
+    return tuple(found)
 
 
 def log_changes(checkpoint: Path, changes: dict[str, str]) -> None:
@@ -67,3 +105,22 @@ def check_same_model(state: dict[str, Any], identity: dict[str, Any], problem: s
     if changes:
         lines = [f"{key}: {change}" for key, change in changes.items()]
         raise UserError("\n  ".join([f"{problem} (saved -> asked for):", *lines]) + "\n" + fix)
+
+
+def check_parent(folder: Path, state: dict[str, Any], job: Job, identity: dict[str, Any]) -> None:
+    """`checkpoint.init_from` takes the same weights, with another context if the config says so."""
+    old, fields, free = state["model"], job.cfg.model.config, []
+    if old["rope"] and identity["rope"]:
+        free.append("max_positions")
+        # A step back is likelier an override of the parent's that was left out, unless it is typed.
+        shortens = any(
+            identity["rope"].get(key, 1) < old["rope"].get(key, 1) for key in ("rope_theta", "factor")
+        )
+        is_typed = any(key.startswith("model.config.rope_parameters") for key in job.typed)
+        free += ["rope"] if is_typed or ("rope_parameters" in fields and not shortens) else []
+    free += ["windows"] if WINDOW_FIELDS & fields.keys() else []
+    fix = "Choose the model and tokenizer that it was trained with."
+    check_same_model(state, identity | {key: old[key] for key in free}, f"{folder} holds another model", fix)
+    log.info("starting from the weights of %s", folder)
+    for key, change in differences(old, identity).items():
+        log.warning("  changed %s: %s", key, change)

@@ -1,6 +1,5 @@
 """A run's folder: its lock, its identity, and the record of each start."""
 
-import fcntl
 import json
 import secrets
 from collections.abc import Iterator
@@ -9,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from hydratron.checkpoint.folder import STATE, list_checkpoints
-from hydratron.errors import UserError
+from hydratron.errors import JSON_ERRORS, UserError
 from hydratron.system import write_durably
+from hydratron.training.run_lock import LOCK, kernel_lock, lease
 
 FORMAT_VERSION = 1
 
@@ -23,30 +23,13 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The kernel holds the lock for this process, so a killed job leaves none behind."""
         self.read_record()  # refuses a folder that is not ours to write in
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            file = (self.path / ".lock").open("a")
-        except OSError as error:
-            raise UserError(f"run_dir={self.path} cannot be written: {error.strerror}") from None
-        with file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(
-                    f"another job is using {self.path}; wait for it, or name another run_dir"
-                ) from None
-            except OSError as error:
-                raise UserError(
-                    f"run_dir={self.path} cannot be locked against a second job ({error.strerror}). "
-                    "Choose a file system that supports flock; Lustre does when mounted with `-o flock`."
-                ) from None
+        with kernel_lock(self.path), lease(self.path):
             try:
                 yield
             finally:
                 if not self._record.exists():  # refused before it began
-                    (self.path / ".lock").unlink()
+                    (self.path / LOCK).unlink()
 
     def read_record(self) -> dict[str, Any]:
         """`id` is also the wandb run's. Each of `starts` holds the step, config and data position."""
@@ -56,7 +39,7 @@ class RunFolder:
         try:
             record = json.loads(self._record.read_bytes())
             version = record["format"]
-        except (ValueError, KeyError, TypeError):
+        except (*JSON_ERRORS, KeyError, TypeError):
             raise UserError(
                 f"{self._record} is damaged, or another program's. Move it away to go on from the "
                 "checkpoints, or name another run_dir."

@@ -65,9 +65,11 @@ def supervised() -> Iterator[None]:
         pass
     except ValueError:
         # Optuna's way of saying that no trial gave a loss. The table says why.
-        if not (sweep.begun and (records := sweep.records())) or any(r.val_loss is not None for r in records):
+        if not (sweep.begun and (records := sweep.records())) or any(map(_has_result, records)):
             raise
-        raise UserError("no job gave a validation loss, so there is no best one") from None
+        raise UserError(
+            "no job gave a validation loss with unchanged settings, so there is no best one"
+        ) from None
     except Exception as error:
         if type(error).__module__.startswith("submitit."):  # the scheduler ended a job, or refused it
             raise UserError(str(error)) from None
@@ -76,6 +78,10 @@ def supervised() -> Iterator[None]:
         records = _end(sweep) if sweep.begun else []
     if failed := [record for record in records if record.status in ("failed", "unfinished")]:
         raise UserError(f"{len(failed)} of {len(records)} jobs failed")
+
+
+def _has_result(record: Record) -> bool:
+    return record.val_loss is not None and not record.amendments
 
 
 def _job_folder(*, _root_: DictConfig) -> str:
@@ -152,21 +158,25 @@ def _end(sweep: Sweep) -> list[Record]:
 
 
 def table(records: list[Record]) -> str:
-    """Lowest loss first. A loss from the middle of a run gets no rank."""
+    """Lowest loss first. A loss from the middle of a run gets no rank, nor one that cannot be compared."""
+    complete = [record for record in records if record.status == "finished" and record.val_loss is not None]
+    is_mixed = len({tuple(record.amendments) for record in complete}) > 1
+    amended = [record for record in complete if record.amendments and is_mixed]
 
-    def order(record: Record) -> tuple[bool, bool, float]:
-        return record.status != "finished", record.val_loss is None, record.val_loss or 0.0
+    def order(record: Record) -> tuple[bool, bool, bool, float]:
+        return record.status != "finished", record.val_loss is None, record in amended, record.val_loss or 0.0
 
     rows = [["rank", "val/loss", "step", "status", "job", "folder"]]
     for rank, record in enumerate(sorted(records, key=order), 1):
         loss = "-" if record.val_loss is None else f"{record.val_loss:.4f}"
-        place = str(rank) if record.status == "finished" and record.val_loss is not None else "-"
+        place = str(rank) if record in complete and record not in amended else "-"
         step = "-" if record.step is None else str(record.step)
         rows.append([place, loss, step, record.status, record.title, record.folder])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     errors = [f"{record.title}: {_gist(record.error)}" for record in records if record.error]
-    return "\n".join(lines + errors)
+    notes = [f"{each.title} has no rank, as it was changed: {'; '.join(each.amendments)}" for each in amended]
+    return "\n".join(lines + notes + errors)
 
 
 def _gist(error: str) -> str:

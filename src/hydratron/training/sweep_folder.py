@@ -6,6 +6,7 @@ repeated command must leave untouched.
 
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
@@ -13,7 +14,8 @@ from typing import Literal
 from hydratron.errors import UserError
 from hydratron.system import write_durably
 
-FORMAT_VERSION = 1  # of the records, and of how sweep_names.py names a job's folder
+# Of the records, and of how sweep_names.py names a job's folder. Format 1 lacks only `amendments`.
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Record:
     step: int | None = None
     val_loss: float | None = None
     error: str | None = None
+    amendments: Sequence[str] = ()  # settings that changed in the middle of the job
 
 
 class SweepFolder:
@@ -65,7 +68,7 @@ class SweepFolder:
     def _read(path: Path) -> Record:
         try:
             fields = dict(json.loads(path.read_bytes()))
-            if (version := fields.pop("format")) != FORMAT_VERSION:
+            if (version := fields.pop("format")) not in (1, FORMAT_VERSION):
                 raise UserError(f"{path} has format {version}, which needs a newer Hydratron")
             return Record(**fields)
         except (ValueError, TypeError, KeyError):

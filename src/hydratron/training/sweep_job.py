@@ -14,11 +14,11 @@ from hydratron.training.reporting import report
 from hydratron.training.stopping import StopRequest, catching_signals
 from hydratron.training.sweep import Sweep, SweepStopped
 from hydratron.training.sweep_folder import Record
-from hydratron.training.sweep_names import settings_of, title
+from hydratron.training.sweep_names import are_siblings, settings_of, title
 
 
 def run(make_job: Callable[[], Job], run_dir: Path, overrides: list[str]) -> float | None:
-    """The validation loss. None, which Optuna books as a failed trial, if the job did not get that far."""
+    """The validation loss. None, which Optuna books as a failed trial, if there is none to compare."""
     sweep, settings = Sweep(), settings_of(overrides)
     if sweep.stopping:
         raise SweepStopped
@@ -44,19 +44,21 @@ def run(make_job: Callable[[], Job], run_dir: Path, overrides: list[str]) -> flo
         slurm.requeue_if_due(stop.reason)
     elif record.error:
         slurm.exit_as_failed()
-    return None if interrupted else record.val_loss
+    return None if interrupted or record.amendments else record.val_loss
 
 
 def _train(sweep: Sweep, job: Job, record: Record, stop: StopRequest) -> tuple[Record, bool]:
     spent = job.started - sweep.started if sweep.local else 0.0
-    outcome = launch(replace(job, name=record.title, group=sweep.folder.path.name, spent=spent), stop)
+    siblings = tuple(sweep.folder.path / old.folder for old in sweep.earlier if are_siblings(old, record))
+    job = replace(job, name=record.title, group=sweep.folder.path.name, spent=spent, siblings=siblings)
+    outcome = launch(job, stop)
     # Looking over jobs that were done already must not use up the limit, or the sweep could never go on.
     trained = not any((old.folder, old.step) == (record.folder, outcome.step) for old in sweep.earlier)
     if trained and (limit := job.cfg.trainer.time_limit) and sweep.local:
         sweep.stopping = time.time() - sweep.started > limit
     loss = outcome.val_loss if outcome.val_loss is not None and math.isfinite(outcome.val_loss) else None
     record = replace(record, status="finished" if outcome.finished else "stopped")
-    record = replace(record, step=outcome.step, val_loss=loss)
+    record = replace(record, step=outcome.step, val_loss=loss, amendments=outcome.amendments)
     return record, outcome.interrupted
 
 

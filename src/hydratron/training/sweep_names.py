@@ -51,6 +51,15 @@ def folder_name(settings: Settings, swept: Collection[str], earlier: Iterable[Re
     return f"{_label(named) or 'job'}-{digest}"
 
 
+def are_siblings(one: Record, other: Record) -> bool:
+    """Whether they differ only in what is swept, and so belong in one table."""
+    swept = {*one.swept, *other.swept}
+    first, second = (
+        {k: v for k, v in _core(each.settings).items() if k not in swept} for each in (one, other)
+    )
+    return first == second
+
+
 def is_operational(key: str) -> bool:
     return bool(OPERATIONAL.fullmatch(key.lstrip("~")))
 

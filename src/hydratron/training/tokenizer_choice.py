@@ -5,19 +5,23 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hydratron.checkpoint.folder import MODEL_FILES, find_checkpoint, read_state
+import numpy as np
+
+from hydratron.checkpoint.folder import MODEL_FILES, read_state
 from hydratron.config.schema import Config
 from hydratron.data import load_tokenizer, needs_tokenizer
 from hydratron.errors import UserError
+from hydratron.model.description import read_config
 
 log = logging.getLogger(__name__)
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _LEAST_SHARED = 0.9  # of the ids; a chat model's tokenizer renames a few of its base model's
 
 
-def choose_tokenizer(cfg: Config, source: Path | None, checkpoint: Path | None) -> Any:
-    """`source` is a transformers model's folder, and `checkpoint` one of the run's own."""
+def choose_tokenizer(cfg: Config, source: Path | None, checkpoint: Path | None, parent: Path | None) -> Any:
+    """`source` is a transformers model's folder, `checkpoint` the run's own, `parent` its init_from."""
     name = cfg.data.tokenizer or (str(source) if _has_tokenizer(source) else None)
     if name is None and not needs_tokenizer(cfg.data):
         return None
@@ -26,19 +30,44 @@ def choose_tokenizer(cfg: Config, source: Path | None, checkpoint: Path | None) 
         raise UserError(f"text needs a tokenizer, and {model} has none; set data.tokenizer")
 
     trained_with = source if cfg.model.pretrained else None
-    with suppress(UserError, OSError, ValueError, KeyError):  # init_from is checked when it is loaded
-        if earlier := checkpoint or (
-            cfg.checkpoint.init_from and find_checkpoint(Path(cfg.checkpoint.init_from))
-        ):
-            trained_with, stored = earlier / MODEL_FILES, read_state(earlier)["config"]
-            had = stored["data"]["tokenizer"] or stored["model"]["tokenizer"]
-            if name == had == "demo" and _has_tokenizer(trained_with):
-                name = str(trained_with)  # another build of Python would train another one
+    if earlier := checkpoint or parent:
+        trained_with, stored = earlier / MODEL_FILES, read_state(earlier)["config"]
+        had = stored["data"]["tokenizer"] or stored["model"]["tokenizer"]
+        if name == had == "demo" and _has_tokenizer(trained_with):
+            name = str(trained_with)  # another build of Python would train another one
 
     tokenizer = load_tokenizer(name, cfg.data.cache_dir)
     if not checkpoint and name != str(trained_with) and _has_tokenizer(trained_with):
         _warn_if_foreign(tokenizer, name, str(trained_with))
     return tokenizer
+
+
+def token_ids(cfg: Config, source: Path | None, tokenizer: Any) -> dict[str, int | None]:
+    """The config's special ids for this tokenizer. Empty where those of `source` still hold."""
+    if source and _keeps_its_ids(cfg, source, tokenizer):
+        return {}
+    # No padding id, as its embedding would never train, and tokenizers often pad with end-of-text.
+    return {name: getattr(tokenizer, name, None) for name in _SPECIAL_IDS} | {"pad_token_id": None}
+
+
+def _keeps_its_ids(cfg: Config, source: Path, tokenizer: Any) -> bool:
+    saved = read_config(source / "config.json")
+    if tokenizer is None:
+        asked = cfg.model.vocab_size or cfg.model.config.get("vocab_size")
+        return asked in (None, saved.get("vocab_size"))
+    if _has_tokenizer(source):
+        if cfg.data.tokenizer is None:
+            return True
+        with suppress(UserError):  # that one cannot be loaded, which may be why another was named
+            own = load_tokenizer(str(source))
+            ids = {
+                id for name in _SPECIAL_IDS for id in np.ravel(saved.get(name, [])).tolist() if id is not None
+            }
+            before, after = (
+                {id: token for token, id in each.get_vocab().items()} for each in (own, tokenizer)
+            )
+            return all(before.get(id) == after.get(id) for id in {*ids, own.eos_token_id})
+    return cfg.model.pretrained
 
 
 def _warn_if_foreign(tokenizer: Any, name: str, trained_with: str) -> None:

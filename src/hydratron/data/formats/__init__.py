@@ -25,6 +25,8 @@ class Job:
     folder: Path  # of the cache entry
     field: str | None = None
     tokenizer: Path | None = None  # for `encoder.load_encoder`
+    ignore_keys: tuple[str, ...] = ()
+    legacy: bool = False  # read as release 0.1 did
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,9 @@ class Chunk:
     starts: Sequence[int] | np.ndarray = ()  # where in this chunk a document begins
     numbers: Sequence[int] | np.ndarray = ()  # each of those documents' place in the file, in `Format.unit`
     replies: Sequence[int] = ()  # conversations: where in this chunk each reply starts and stops, in turn
+    sequels: Sequence[
+        int
+    ] = ()  # conversations: the `starts` that belong to the same record as the one before
     offset: int | None = None  # the byte at which the file holds these very tokens, which saves a copy
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from hydratron.data.template import Message, is_trained
 
+NO_REPLY = "there is no assistant reply to train on"
 _ROLES = {
     "system": "system",
     "developer": "system",
@@ -37,7 +38,7 @@ def messages_of(record: Any, field: str | None) -> list[Message]:
     ):
         messages.insert(0, system)
     if not any(map(is_trained, messages)):
-        raise ValueError("there is no assistant reply to train on")
+        raise ValueError(NO_REPLY)
     return messages
 
 

@@ -7,11 +7,14 @@ from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 from hydratron.data.shard import Shard, split_suffix
-from hydratron.errors import UserError
+from hydratron.errors import JSON_ERRORS, UserError
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
 MAX_RECORD = 64 << 20  # bytes of a line, or characters of a JSON value
 BLOCK = 1 << 20
+
+# UTF-16 and UTF-32 have a zero byte in every space. One alone is a stray character.
+_WIDE = re.compile(r"\0.{0,40}\0", re.DOTALL)
 
 Records = Iterator[tuple[int, Any]]
 
@@ -46,6 +49,22 @@ def check_unicode(text: str, label: str, line: int, *, count_lines: bool = True)
     return text
 
 
+def check_not_wide(text: str, label: str, line: int) -> str:
+    """Without a byte-order mark, UTF-16 often passes for UTF-8."""
+    if "\0" in text and (found := _WIDE.search(text)):
+        line += text.count("\n", 0, found.start())
+        raise UserError(
+            f"{label}, line {line}: the text is full of NUL bytes, so it is UTF-16, UTF-32 or damaged. "
+            "Save it as UTF-8."
+        )
+    return text
+
+
+def _reason(error: Exception) -> str:
+    """For valid JSON that Python refuses."""
+    return "it is nested too deeply" if isinstance(error, RecursionError) else str(error).partition(";")[0]
+
+
 def _too_long(label: str, line: int) -> UserError:
     return UserError(f"{label}, line {line}: a record is longer than {MAX_RECORD >> 20} MiB. Split it.")
 
@@ -56,12 +75,14 @@ def _json_lines(text: IO[str], label: str) -> Records:
             raise _too_long(label, number)
         if line := line.strip().lstrip("\ufeff"):  # files joined with `cat` have byte-order marks inside
             try:
-                yield number, json.loads(check_unicode(line, label, number))
+                yield number, json.loads(check_unicode(check_not_wide(line, label, number), label, number))
             except json.JSONDecodeError as error:
                 raise UserError(
                     f"{label}, line {number}: not valid JSON ({error.msg}, column {error.colno}). "
                     "Each line must be one whole record: repair it, or name the file .json if it is one list."
                 ) from None
+            except JSON_ERRORS as error:
+                raise UserError(f"{label}, line {number}: {_reason(error)}. Repair or remove it.") from None
 
 
 class _JsonScanner:
@@ -80,7 +101,8 @@ class _JsonScanner:
     def _refill(self) -> bool:
         rest = self._buffer[self._at :]
         more = self._text.read(max(BLOCK, len(rest)))
-        self._buffer, self._at = check_unicode(rest + more, self._label, self.line), 0
+        text = check_not_wide(rest + more, self._label, self.line)
+        self._buffer, self._at = check_unicode(text, self._label, self.line), 0
         return bool(more)
 
     def peek(self) -> str:
@@ -110,6 +132,10 @@ class _JsonScanner:
                     raise _too_long(self._label, line) from None
                 if not (may_go_on and self._refill()):
                     raise self.error(error.msg, lines) from None
+            except JSON_ERRORS as error:
+                raise UserError(
+                    f"{self._label}, line {line}: {_reason(error)}. Repair or remove it."
+                ) from None
             else:
                 self._move(end)
                 return line, value

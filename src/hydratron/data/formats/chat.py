@@ -1,13 +1,16 @@
-"""Conversations. Each record is one: the chat template's tokens for all of it, and where its replies lie."""
+"""Conversations. A record gives the template's tokens, in one text or several, and where its replies lie."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from hydratron.data.encoder import load_backend
 from hydratron.data.formats import Chunk, Format, Job, _records
+from hydratron.data.formats._meaning import conversation_of
 from hydratron.data.formats._messages import messages_of
+from hydratron.data.legacy.template import LegacyTemplate
 from hydratron.data.template import Template
 from hydratron.errors import UserError
 
@@ -18,16 +21,22 @@ class _Conversation(NamedTuple):
     number: int
     text: str
     replies: list[tuple[int, int]]
+    is_sequel: bool
 
 
-def _conversations(file: IO[bytes], job: Job, template: Template) -> Iterator[_Conversation]:
+def _conversations(file: IO[bytes], job: Job, settings: dict[str, Any]) -> Iterator[_Conversation]:
     label, unit = job.shard.label, _records.unit(job.shard)
+    template = LegacyTemplate(**settings) if job.legacy else Template(**settings)
+    read_record = messages_of if job.legacy else partial(conversation_of, ignored=job.ignore_keys)
     for number, record in _records.records(file, job.shard, columns=()):
         try:
-            text, replies = template.replies(messages_of(record, job.field))
+            texts = template.texts(read_record(record, job.field))
         except ValueError as error:
-            raise UserError(f"{label}, {unit} {number}: {error}. Repair or remove the record.") from None
-        yield _Conversation(number, _records.check_unicode(text, label, number, count_lines=False), replies)
+            fix = "" if "data.ignore_keys" in str(error) else " Repair or remove the record."
+            raise UserError(f"{label}, {unit} {number}: {error}.{fix}") from None
+        for order, (text, replies) in enumerate(texts):
+            _records.check_unicode(text, label, number, count_lines=False)
+            yield _Conversation(number, text, replies, is_sequel=order > 0)
 
 
 def _chunk(backend: Any, dtype: type, batch: list[_Conversation]) -> Chunk:
@@ -45,7 +54,11 @@ def _chunk(backend: Any, dtype: type, batch: list[_Conversation]) -> Chunk:
         starts.append(len(tokens))
         tokens += encoding.ids
     return Chunk(
-        np.array(tokens, dtype), starts=starts, numbers=[each.number for each in batch], replies=replies
+        np.array(tokens, dtype),
+        starts=starts,
+        numbers=[each.number for each in batch],
+        replies=replies,
+        sequels=[start for start, each in zip(starts, batch, strict=True) if each.is_sequel],
     )
 
 
@@ -54,7 +67,7 @@ def read(file: IO[bytes], job: Job) -> Iterator[Chunk]:
     settings, backend = load_backend(job.tokenizer)
     dtype = np.uint16 if settings["top"] < 1 << 16 else np.uint32
     batch, size = [], 0
-    for conversation in _conversations(file, job, Template(**settings["template"])):
+    for conversation in _conversations(file, job, settings["template"]):
         batch.append(conversation)
         size += len(conversation.text)
         if size >= _BATCH:

@@ -1,6 +1,6 @@
 """Raw text. A .txt file is one document, and so is each record of the other containers.
 
-A document's tokens are the tokenizer's without added special tokens, followed by end-of-text.
+A document's tokens are those that the tokenizer begins a text with, the text's own, and the separator.
 """
 
 import reprlib
@@ -17,9 +17,11 @@ from hydratron.errors import UserError
 _BATCH = 1 << 20  # characters tokenized at a time
 
 
-def _blocks(file: IO[bytes], label: str) -> Iterator[str]:
-    text, line = _records.as_text(file), 1
+def _blocks(file: IO[bytes], job: Job) -> Iterator[str]:
+    text, label, line = _records.as_text(file), job.shard.label, 1
     while block := text.read(_records.BLOCK):
+        if not job.legacy:
+            _records.check_not_wide(block, label, line)
         yield _records.check_unicode(block, label, line)
         line += block.count("\n")
 
@@ -42,7 +44,7 @@ def _documents(file: IO[bytes], job: Job) -> Iterator[tuple[int, Iterable[str]]]
     """Each document's number in the file, and its text in blocks."""
     label, unit = job.shard.label, _records.unit(job.shard)
     if split_suffix(label)[0] == ".txt":
-        yield 1, _blocks(file, label)
+        yield 1, _blocks(file, job)
         return
     fields = (job.field,) if job.field else ("text", "content")
     for number, record in _records.records(file, job.shard, fields):

@@ -90,7 +90,7 @@ def _within_steps(run: Run) -> Iterator[Finding]:
         yield Finding(
             evaluating,
             "Evaluation",
-            f"It took {evaluating:.0%} of the time. Raise trainer.eval_every, or lower trainer.eval_batches.",
+            f"It took {evaluating:.0%} of the time. Raise trainer.eval_every, or lower trainer.eval_tokens.",
         )
     # Waiting for a late rank also shows as gradient sync, and is no fault of the network.
     if (syncing := shares["grad_sync"] - max(lag, 0) - (data - shares["data"])) >= NOTABLE:
