@@ -50,6 +50,7 @@ def held(corpus, batch=1, **limits):
         ("a b val", "01", "2"),
         ("eval_set/train eval_set/val", "0", "1"),
         ("the-test-pilot dev-notes contest", "012", None),
+        ("train_val_1 train_val_2", "01", None),
         ("test-00000-of-00002 test-00001-of-00002", "01", None),
     ],
 )

@@ -20,9 +20,9 @@ def model_files(
 ) -> dict[str, bytes]:
     """`source` is the folder that the model came from, if any. `stop_tokens` end a turn or a document."""
     files = {"config.json": config_file(config)}
-    if source and (source / "generation_config.json").exists():
-        files["generation_config.json"] = (source / "generation_config.json").read_bytes()
-    generation = json.loads(files.get("generation_config.json", "{}"))
+    generation = {}
+    if source and (path := source / "generation_config.json").exists():
+        files[path.name], generation = path.read_bytes(), read_config(path)
     ends = generation.get("eos_token_id", config.eos_token_id)
     ends = ends if isinstance(ends, list) else [ends]
     if set(stop_tokens) - set(ends):  # a base model would stop at end-of-text only

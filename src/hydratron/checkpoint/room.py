@@ -4,7 +4,7 @@ import errno
 import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -33,30 +33,37 @@ def check_room(retention: Retention, ranks: Ranks, own_bytes: int, saves: int) -
     probe, size = root / ".probe", sum(ranks.gather(own_bytes))
     existed = ranks.from_first(root.exists)
 
-    def make_folder() -> None:
+    def count_free_space() -> None:
         with explained(root, ranks.rank):
             root.mkdir(exist_ok=True)
             remove_partial(root)
             shutil.rmtree(probe, ignore_errors=True)
-            probe.mkdir()
             _check_free_space(retention, size, saves)
 
-    def make_file() -> None:
-        if not probe.is_dir():
-            raise UserError(f"rank {ranks.rank} does not see {root}; run_dir must be shared by all machines")
-        with explained(root, ranks.rank), (probe / str(ranks.rank)).open("wb") as file:
-            file.truncate(own_bytes)
-            _claim_blocks(file.fileno(), own_bytes)
+    def make_file() -> str:
+        with explained(root, ranks.rank):
+            probe.mkdir(parents=True, exist_ok=True)
+            with (probe / str(ranks.rank)).open("wb") as file:
+                file.truncate(own_bytes)
+                _claim_blocks(file.fileno(), own_bytes)
+        return str(ranks.rank)
 
     try:
-        ranks.from_first(make_folder)
-        ranks.together(make_file)
+        ranks.from_first(count_free_space)
+        names = ranks.together(make_file)
+        ranks.from_first(lambda: check_shared(probe, names))
     finally:
-        if ranks.rank == 0:
-            shutil.rmtree(probe, ignore_errors=True)
-            if not existed:
-                with suppress(OSError):
-                    root.rmdir()
+        shutil.rmtree(probe, ignore_errors=True)
+        if not existed:
+            with suppress(OSError):
+                root.rmdir()
+    ranks.gather(None)  # no rank may still be tidying up when the first checkpoint begins
+
+
+def check_shared(folder: Path, names: Iterable[str]) -> None:
+    """On rank 0, for the files that all ranks wrote."""
+    if missing := [name for name in names if not (folder / name).exists()]:
+        raise UserError(f"rank 0 cannot see {folder / missing[0]}; run_dir must be shared by all machines")
 
 
 def _check_free_space(retention: Retention, size: int, saves: int) -> None:

@@ -21,9 +21,8 @@ from hydratron.checkpoint import folder as folders
 from hydratron.checkpoint.chunks import MASTER, Chunk, write_chunks
 from hydratron.checkpoint.load import slot_chunks
 from hydratron.checkpoint.retention import Retention
-from hydratron.checkpoint.room import check_room, explained
+from hydratron.checkpoint.room import check_room, check_shared, explained
 from hydratron.engine.ranks import Ranks
-from hydratron.errors import UserError
 from hydratron.model.architecture import Architecture
 from hydratron.model.tensors import tensor_specs
 from hydratron.optim.slots import Slot
@@ -156,8 +155,7 @@ class Saver:
 
         def publish() -> None:
             with explained(folder, rank):
-                if missing := [name for name in sums if not (partial / name).exists()]:
-                    raise UserError(f"rank 0 cannot see {missing[0]}; run_dir must be shared by all machines")
+                check_shared(partial, sums)
                 folders.publish(folder, sums)
                 log.debug("saved %s", folder)
 

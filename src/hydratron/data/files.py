@@ -88,9 +88,8 @@ def _look_up_local(path: str) -> Shard | None:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
     if not stat.S_ISREG(found.st_mode):
         return None
-    # Some network mounts report no inode, or the same one for every file.
-    identity = (found.st_dev, found.st_ino) if found.st_nlink > 1 else os.path.realpath(path)
-    return Shard(path, path, found.st_size, local_stamp(found), identity=identity)
+    stamp = local_stamp(found)
+    return Shard(path, path, found.st_size, stamp, identity=(found.st_dev, found.st_ino, stamp))
 
 
 def _look_up(url: str) -> Shard | None:

@@ -149,12 +149,10 @@ def _dataset(cfg: SourceConfig, path: str) -> Split:
     """A folder's or a glob's files, less the splits that are not for training."""
     splits = find_splits(_find(cfg.kind, path))
     if not splits["train"]:
-        if splits["validation"] and splits["test"]:
-            raise UserError(
-                f"{files.label_of(path)} has a validation and a test split, but none to train on. "
-                "Give data.path the training files."
-            )
-        return Split(_each_once(splits["validation"] or splits["test"]), [])  # it is what the user named
+        raise UserError(
+            f"{files.label_of(path)} has a validation and a test split, but none to train on. "
+            "Give data.path the training files."
+        )
     uses_split = cfg.val_path is None and cfg.val_fraction is None
     for name in "validation", "test":
         if splits[name]:

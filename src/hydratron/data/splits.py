@@ -19,20 +19,22 @@ _DESCRIPTIONS = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json"}
 
 def find_splits(shards: list[Shard]) -> dict[str, list[Shard]]:
     """The files of `train`, `validation` and `test`. A file that names no split is training data."""
+    shards = [shard for shard in shards if shard.label.rpartition("/")[2] not in _DESCRIPTIONS] or shards
     names = [name.lower() for name in relative_names(shards)]
     named = [_named(name, bare=False) for name in names]
     if {"train"} not in named or all(splits <= {"train"} for splits in named):
         # Without a sibling, a word is likelier part of a title, as in test-pilot.txt.
         named = [_named(name, bare=True) for name in names]
     found: dict[str, list[Shard]] = {"train": [], "validation": [], "test": []}
-    for shard, name, splits in zip(shards, names, named, strict=True):
+    if all(splits == named[0] for splits in named):  # the user has picked them
+        return found | {"train": shards}
+    for shard, splits in zip(shards, named, strict=True):
         if len(splits) > 1:
             raise UserError(
                 f"{shard.label} is named after the splits {' and '.join(sorted(splits))}. Rename it, or give "
                 "data.path a glob of the training files alone."
             )
-        if name.rpartition("/")[2] not in _DESCRIPTIONS:
-            found[next(iter(splits), "train")].append(shard)
+        found[next(iter(splits), "train")].append(shard)
     return found
 
 

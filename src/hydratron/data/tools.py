@@ -30,8 +30,7 @@ def prepare(corpus: Corpus) -> Prepared:
             sizes[source.job(shard).folder] = len(entry.tokens)
         if source.chat:  # logs how full the rows are, and what became of conversations that are too long
             source.packing(corpus.seq_len, validation=False)
-            if source.validation:
-                source.packing(corpus.seq_len, validation=True)
+    next(corpus.validation(1), None)  # logs what was held out
     return Prepared(len(sizes), converted, sum(sizes.values()))
 
 

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from hydratron.checkpoint.save import Saver
+from hydratron.config.data import redact
 from hydratron.config.schema import Config
 from hydratron.data import Batch, Stream
 from hydratron.engine.ranks import Ranks
@@ -83,7 +84,7 @@ class Loop:
             with self.timers.phase("data"):
                 batch = next(self.stream)
         except Exception as error:
-            problem = str(error) if isinstance(error, UserError) else traceback.format_exc().rstrip()
+            problem = str(error) if isinstance(error, UserError) else redact(traceback.format_exc().rstrip())
         with self.timers.phase("grad_sync"):  # where waiting for a slower rank shows
             failed = self.ranks.largest(batch is None)
         if batch and not failed:

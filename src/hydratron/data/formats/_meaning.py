@@ -24,7 +24,7 @@ _SWITCHES = dict.fromkeys(
 _SWITCHES |= dict.fromkeys(("train", "training", "trainable", "learn"), True) | {"masked": False}
 _VERDICTS = {"label", "kto_tag", "correct", "is_correct", "desirable"}
 _BAD = {"false", "0", "0.0", "-1", "-1.0", "no", "bad", "negative", "rejected", "undesirable", "incorrect"}
-_PAIR = re.compile(r"(.*_)?(chosen|rejected)(_.*)?")
+_PAIR = re.compile(r"(.*_)?(chosen|rejected)(_.*)?", re.IGNORECASE)
 # What a reply depends on, or consists of.
 _CONTENT = {
     "context",
@@ -61,7 +61,7 @@ def conversation_of(record: Any, field: str | None, ignored: Collection[str]) ->
     if not isinstance(record, dict):
         return messages_of(record, field)  # which refuses it
     record = {key: _cleaned(value, ignored) for key, value in _tidied(record, field, ignored).items()}
-    if field is None and (pair := next(filter(_PAIR.fullmatch, map(str.lower, record)), None)):
+    if field is None and (pair := next(filter(_PAIR.fullmatch, record), None)):
         raise ValueError(
             f"`{pair}` marks a preference pair, and both its sides cannot be trained on. "
             f"Name the messages to train on with data.field, or {_leave_out(pair)}"
@@ -73,7 +73,7 @@ def conversation_of(record: Any, field: str | None, ignored: Collection[str]) ->
     messages = [_switched(message) for message in messages_of(record, field)]
     if not any(map(is_trained, messages)):
         raise ValueError(NO_REPLY)
-    for key in sorted(record.keys() - {*shape, "system"}):
+    for key in sorted(record.keys() - {*shape, "system", *(_LISTS if field else ())}):
         _check_unread(key, record[key], messages, strict=len(shape) > 1 or (bool(field) and key == "prompt"))
     return messages
 
@@ -117,7 +117,7 @@ def _switched(message: Message) -> Message:
         if value == _SWITCHES[key] and message["role"] != "assistant":
             raise ValueError(
                 f"`{key}: {value}` asks to train on a {message['role']} message, but only replies are "
-                f"trained on; {_leave_out(key)}"
+                "trained on"
             )
     return message | {"weight": int(all(value == _SWITCHES[key] for key, value in switches.items()))}
 
