@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.precision import peer_precisions
 from benchmarks.running import ROOT, print_header, print_row, run, run_hydratron, with_spread
 from hydratron.metrics.timers import PHASES, Timers
 
@@ -20,7 +21,7 @@ MODEL, ROWS, SEQ_LEN = "HuggingFaceTB/SmolLM2-135M", 8, 512
 BARE_IMPORTS = "import torch, megatron.core.models.gpt, hydra, wandb; from transformers import AutoTokenizer"
 WITH_TRANSFORMERS = """
 import json, sys, time, numpy, torch, transformers
-model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=getattr(torch, sys.argv[4]))
 loaded = time.time()
 with torch.no_grad():
     for rows in torch.from_numpy(numpy.load(sys.argv[2])).split(4):
@@ -61,7 +62,7 @@ def timers_per_step():
 
     def step():
         with timers.gaps("wait"):
-            for name in "data", "optimizer", "optimizer", "grad_sync", "optimizer":
+            for name in "data", "grad_sync", "data", "optimizer", "optimizer", "grad_sync", "optimizer":
                 with timers.phase(name):
                     pass
             for name in "forward-backward", "forward-compute", "backward-compute", *["all-grads-sync"] * 5:
@@ -92,11 +93,15 @@ def measure_real_model(folder):
         np.save(folder / name, np.random.default_rng(0).integers(1, 49152, (ROWS, SEQ_LEN)))
     data = "data=tokens", f"data.path={folder / 'train.npy'}", f"data.val_path={folder / 'val.npy'}"
     settings = "model=hf", f"model.path={MODEL}", "trainer.steps=0", f"trainer.global_batch={ROWS}"
-    ready, row = until_first_step(folder / "run", *settings, *data, "trainer.precision=fp32")
-    started = time.time()
-    run("-c", WITH_TRANSFORMERS, MODEL, folder / "val.npy", folder / "times.json")
-    loaded, evaluating = json.loads((folder / "times.json").read_text())
-    print_row("seconds until the model is imported", f"{ready:.1f}", f"{loaded - started:.1f}")
+    ready, row = until_first_step(folder / "run", *settings, *data)
+    times = []
+    for precision in peer_precisions():  # each figure is the better of them
+        started, dtype = time.time(), {"fp32": "float32", "bf16": "bfloat16"}[precision]
+        run("-c", WITH_TRANSFORMERS, MODEL, folder / "val.npy", folder / "times.json", dtype)
+        loaded, evaluating = json.loads((folder / "times.json").read_text())
+        times.append((loaded - started, evaluating))
+    loading, evaluating = map(min, zip(*times, strict=True))
+    print_row("seconds until the model is imported", f"{ready:.1f}", f"{loading:.1f}")
     print_row(
         "evaluation, tokens/s", *(f"{ROWS * SEQ_LEN / each:,.0f}" for each in (row["time/eval"], evaluating))
     )
