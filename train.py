@@ -1,6 +1,6 @@
 """python train.py +experiment=tiny [key=value ...]"""
 
-from hydratron.training.app import main
+from hydratron.cli.app import main
 
 if __name__ == "__main__":
     main()

@@ -17,7 +17,6 @@ from megatron.core import dist_checkpointing
 from torch.distributed.checkpoint import FileSystemReader
 
 from benchmarks.running import print_header, print_row, with_spread
-from hydratron.checkpoint.folder import find_damage, step_folder
 from hydratron.checkpoint.load import load
 from hydratron.checkpoint.retention import Retention
 from hydratron.checkpoint.save import Saver
@@ -28,7 +27,8 @@ from hydratron.engine.ranks import joined, split_into_groups
 from hydratron.metrics.timers import Timers
 from hydratron.model.description import describe
 from hydratron.model.weights import random_weights
-from hydratron.training.learner import Learner
+from hydratron.run.checkpoints import find_damage, step_folder
+from hydratron.train.step import Learner
 
 REPEATS = 5
 

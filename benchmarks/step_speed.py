@@ -23,7 +23,7 @@ from hydratron.config.compose import compose
 from hydratron.config.schema import ModelConfig
 from hydratron.metrics.devices import find_gpu
 from hydratron.model.description import describe
-from hydratron.model.matmul import project
+from hydratron.model.kernels.matmul import project
 
 WARM_UP = 2
 SMALL = {

@@ -25,7 +25,7 @@ hydra:
     subdir: ${job_folder:}
   callbacks:
     sweep:
-      _target_: hydratron.training.sweep.BeginSweep
+      _target_: hydratron.sweeps.supervisor.BeginSweep
   help:
     app_name: Hydratron
     header: |

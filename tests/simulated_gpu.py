@@ -188,7 +188,7 @@ def strict(method):
 
 
 def install(may_wait=False):
-    from hydratron.training.learner import Learner
+    from hydratron.train.step import Learner
 
     patch_tensors()
     patch_cuda()

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 from hydratron.config.compose import compose, typed_keys
-from hydratron.training.job import Job
-from hydratron.training.launch import launch
+from hydratron.launch.launcher import launch
+from hydratron.run.job import Job
 
 ROOT = Path(__file__).parent.parent
 VOCAB, SEQ_LEN = 257, 24

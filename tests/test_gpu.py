@@ -5,7 +5,7 @@ import torch
 
 from hydratron.metrics.devices import find_gpu
 from hydratron.metrics.timers import PHASES
-from hydratron.training.learner import Learner
+from hydratron.train.step import Learner
 from tests.support import FAMILIES, assert_same_numbers, awkward_model, layout, reference_loss, train
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.device_count(), reason="no GPU")]

@@ -71,9 +71,11 @@ def test_an_experiment_describes_a_model_that_fits_its_layout(name):
     assert cfg.optim.kind == ("adamw" if cfg.model.pretrained else "muon")
 
 
-PACKAGES = ["commands", "training", "checkpoint", "optim", "model", "data", "metrics", "engine", "config"]
-LAYERS = ["__main__", "cli", *PACKAGES, "waiting", "system", "errors", "__init__"]
-FORBIDDEN = {"data": {"megatron", "torch"}, "metrics": {"megatron"}, "config": {"megatron", "torch"}}
+PACKAGES = (
+    "cli sweeps launch train objectives evaluation plan report checkpoint optim model data metrics engine"
+)
+LAYERS = ["__main__", "api", *PACKAGES.split(), "run", "config", "waiting", "system", "errors", "__init__"]
+FORBIDDEN = {"metrics": {"megatron"}} | {name: {"megatron", "torch"} for name in ("data", "run", "config")}
 
 
 def test_imports_point_one_way():

@@ -5,11 +5,12 @@ import resource
 import secrets
 import signal
 import socket
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, NoReturn
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
 DRAFT = ".tmp"
@@ -68,3 +69,11 @@ def allow_more_open_files() -> None:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError, OSError):  # macOS refuses its own unlimited one
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def exit_now(status: int) -> NoReturn:
+    """An ordinary exit would wait for threads that are waiting for other ranks."""
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(status)

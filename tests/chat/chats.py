@@ -8,10 +8,10 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from hydratron.data import IGNORE
+from hydratron.data.chat.template import Template
 from hydratron.data.formats import Job
 from hydratron.data.formats.chat import read
 from hydratron.data.shard import Shard
-from hydratron.data.template import Template
 from hydratron.data.tokenizer import export_tokenizer
 
 # With `letter_tokenizer`, a message takes three tokens more than its content has characters.

@@ -7,7 +7,7 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from hydratron.data.packing import pack
+from hydratron.data.chat.packing import pack
 from hydratron.errors import UserError
 from tests.chat.chats import (
     SHORT_TEMPLATE,

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hydratron.checkpoint.export import export
-from hydratron.commands import batch
+from hydratron.cli.commands import batch
 from hydratron.data import IGNORE
 from tests.chat.chats import SHORT_TEMPLATE, by_hand, chat, letter_tokenizer, random_chats, write_chats
 from tests.support import awkward_model, exported, gradient_descent, hydratron, layout, train

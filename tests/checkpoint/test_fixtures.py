@@ -19,15 +19,15 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from hydratron.checkpoint.export import export
-from hydratron.checkpoint.folder import checksum
-from hydratron.commands import batch
+from hydratron.cli.commands import batch
 from hydratron.config.data import DataConfig
 from hydratron.data import Corpus, load_tokenizer
-from hydratron.data.entry import read_entry
+from hydratron.data.cache.entry import read_entry
 from hydratron.data.formats import Job
 from hydratron.errors import UserError
-from hydratron.training.sweep_folder import SweepFolder
-from hydratron.training.sweep_names import folder_name
+from hydratron.run.checkpoints import checksum
+from hydratron.sweeps.folder import SweepFolder
+from hydratron.sweeps.names import folder_name
 from tests.support import assert_same_numbers, command, read_metrics, reference_loss, train
 
 FIXTURES = Path(__file__).parent.parent / "fixtures/format_1"

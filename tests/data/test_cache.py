@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from hydratron.data import prepare
-from hydratron.data.worker import Worker
+from hydratron.data.cache.worker import Worker
 from hydratron.errors import UserError
 from hydratron.system import remove_abandoned_drafts
 from tests.data.corpora import numbered_rows, take, write_falcon, write_shards

@@ -15,7 +15,7 @@ from hydratron.engine.ranks import joined, split_into_groups
 from hydratron.errors import UserError
 from hydratron.metrics.timers import Timers
 from hydratron.model.description import describe
-from hydratron.training.learner import Learner
+from hydratron.train.step import Learner
 from tests.support import SMALL_MODEL, assert_same_numbers, layout, train
 
 

@@ -10,7 +10,7 @@ import wandb
 from wandb.sdk.lib import wbauth
 
 from hydratron.metrics.wandb_account import has_credentials, own_mode, own_project
-from hydratron.training.monitor import Monitor
+from hydratron.train.monitor import Monitor
 from tests.support import snapshot, train, wandb_records
 
 

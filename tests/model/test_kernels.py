@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hydratron.model import attention, cpu_attention, loss, matmul
-from hydratron.model.kernels import Kernels, activate, rms_norm
+from hydratron.model import head as loss
+from hydratron.model.kernels import cpu_attention, matmul
+from hydratron.model.kernels.elementwise import Kernels, activate, rms_norm
+from hydratron.model.modules import attention
 from hydratron.model.shards import Piece
 from tests.support import SMALL_MODEL, assert_same_numbers, gradient_descent, train
 
@@ -113,7 +115,7 @@ def test_compiled_kernels_give_the_same_numbers(small, tmp_path):
 
 def test_a_missing_compiler_is_refused_only_when_it_was_asked_for(small, tmp_path, monkeypatch):
     from hydratron.errors import UserError
-    from hydratron.model.kernels import choose_kernels
+    from hydratron.model.kernels.elementwise import choose_kernels
 
     def broken(function, **_):
         def call(*_):

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hydratron.config.compose import compose
-from hydratron.training.sweep_folder import Record
-from hydratron.training.sweep_names import folder_name, settings_of
+from hydratron.sweeps.folder import Record
+from hydratron.sweeps.names import folder_name, settings_of
 
 
 def name(text, swept=(), earlier=()):

@@ -6,7 +6,7 @@ from tests import support
 from tests.sweeps.sweeping import quiet
 
 CRASH_ONCE = """
-from hydratron.training import loop
+from hydratron.train import trainer as loop
 real_rate = loop.learning_rate
 def learning_rate(cfg, step, steps):
     if (rank(), step, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (1, 4, "0"):

@@ -4,7 +4,7 @@ defaults:
 
 formatters:
   simple:
-    class: hydratron.training.reporting.RedactingFormatter
+    class: hydratron.launch.failures.RedactingFormatter
 root:
   level: WARNING
 loggers:

@@ -11,12 +11,12 @@ import torch
 from safetensors.torch import save_file
 
 from hydratron.checkpoint.chunks import StoredTensors, chunk_of
-from hydratron.checkpoint.folder import MODEL_FILES, find_checkpoint, find_damage, read_state
 from hydratron.checkpoint.model_files import config_file, saved_model
 from hydratron.engine import reader
 from hydratron.errors import UserError
 from hydratron.model.description import Description
 from hydratron.model.tensors import Stored, TensorSpec, stored_tensors, tensor_specs
+from hydratron.run.checkpoints import MODEL_FILES, find_checkpoint, find_damage, read_state
 from hydratron.waiting import announced
 
 FILE_BYTES = 5 * 10**9

@@ -6,10 +6,10 @@ from pathlib import Path
 from torch import Tensor
 
 from hydratron.checkpoint.chunks import Chunk, StoredTensors, chunk_of
-from hydratron.checkpoint.folder import find_damage, list_checkpoints, marker
 from hydratron.engine.ranks import Ranks
 from hydratron.errors import UserError
 from hydratron.optim.slots import Slot
+from hydratron.run.checkpoints import find_damage, list_checkpoints, marker
 
 
 def damage(folder: Path, ranks: Ranks) -> str | None:

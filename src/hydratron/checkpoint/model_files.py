@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hydratron.checkpoint.folder import MODEL_FILES, read_state
 from hydratron.data.legacy import began_as_legacy
 from hydratron.data.tokenizer import GENERIC_CLASSES
 from hydratron.model.description import UNDECLARED_FIELDS, Description, describe_fields, read_config
+from hydratron.run.checkpoints import MODEL_FILES, read_state
 
 log = logging.getLogger(__name__)
 

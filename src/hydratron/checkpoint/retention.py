@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hydratron.checkpoint.folder import list_checkpoints, partial_folder, read_state
 from hydratron.errors import UserError
+from hydratron.run.checkpoints import list_checkpoints, partial_folder, read_state
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from torch.distributed.checkpoint import CheckpointException
 
-from hydratron.checkpoint.folder import list_checkpoints, remove_partial
 from hydratron.checkpoint.retention import Retention
 from hydratron.engine.ranks import Ranks
 from hydratron.errors import UserError, causes
+from hydratron.run.checkpoints import list_checkpoints, remove_partial
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hydratron.checkpoint import folder as folders
 from hydratron.checkpoint.chunks import MASTER, Chunk, write_chunks
 from hydratron.checkpoint.load import slot_chunks
 from hydratron.checkpoint.retention import Retention
@@ -26,6 +25,7 @@ from hydratron.engine.ranks import Ranks
 from hydratron.model.architecture import Architecture
 from hydratron.model.tensors import tensor_specs
 from hydratron.optim.slots import Slot
+from hydratron.run import checkpoints
 from hydratron.system import write_durably
 from hydratron.waiting import announced
 
@@ -85,8 +85,8 @@ class Saver:
         def write() -> None:
             if copied:
                 copied.synchronize()
-            with explained(folder := folders.step_folder(self._root, step), self._ranks.rank):
-                write_chunks(folders.partial_folder(folder), chunks, self._blobs, self._ranks.hosts)
+            with explained(folder := checkpoints.step_folder(self._root, step), self._ranks.rank):
+                write_chunks(checkpoints.partial_folder(folder), chunks, self._blobs, self._ranks.hosts)
 
         self._then(write)
         if not background:
@@ -143,20 +143,20 @@ class Saver:
                     yield from slot_chunks(slot, name, flat)
 
     def _complete(self, state: dict[str, Any]) -> None:
-        folder = folders.step_folder(self._root, state["step"])
-        partial, rank = folders.partial_folder(folder), self._ranks.rank
+        folder = checkpoints.step_folder(self._root, state["step"])
+        partial, rank = checkpoints.partial_folder(folder), self._ranks.rank
 
         def finish_own_files() -> dict[str, str]:
             with explained(folder, rank):
                 files = list(partial.glob(f"__{rank}_*.distcp"))
                 if rank == 0:
                     files += [partial / ".metadata", *self._write_small_files(partial, state)]
-                return folders.checksums(partial, files)
+                return checkpoints.checksums(partial, files)
 
         def publish() -> None:
             with explained(folder, rank):
                 check_shared(partial, sums)
-                folders.publish(folder, sums)
+                checkpoints.publish(folder, sums)
                 log.debug("saved %s", folder)
 
         sums = {
@@ -166,13 +166,13 @@ class Saver:
 
     def _write_small_files(self, partial: Path, state: dict[str, Any]) -> Iterator[Path]:
         files = {
-            folders.STATE: json.dumps({"format": folders.FORMAT_VERSION, **state}, indent=1).encode(),
+            checkpoints.STATE: json.dumps({"format": checkpoints.FORMAT_VERSION, **state}, indent=1).encode(),
             # These two make it a checkpoint that Megatron's own loader opens.
             "metadata.json": json.dumps(
                 {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
             ).encode(),
             "common.pt": _pickled({"iteration": state["step"], "checkpoint_version": 3.0}),
-            **{f"{folders.MODEL_FILES}/{name}": content for name, content in self._model_files.items()},
+            **{f"{checkpoints.MODEL_FILES}/{name}": content for name, content in self._model_files.items()},
         }
         for name, content in files.items():
             write_durably(partial / name, content)

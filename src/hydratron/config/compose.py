@@ -59,6 +59,11 @@ def validate(composed: DictConfig, overrides: Sequence[str] | None = None) -> Co
     return _with_one_length(cfg, typed)
 
 
+def as_typed(overrides: Any) -> list[str]:
+    """Reading Hydra's list would resolve each ${...} in it."""
+    return list(map(str, OmegaConf.to_container(overrides, resolve=False) or ()))
+
+
 def typed_keys(overrides: Sequence[str]) -> frozenset[str]:
     return frozenset(override.lstrip("+").split("=")[0] for override in overrides)
 

@@ -16,24 +16,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hydratron.data.batch import DIGEST_MODULUS as DIGEST_MODULUS
-    from hydratron.data.batch import IGNORE as IGNORE
-    from hydratron.data.batch import Batch as Batch
     from hydratron.data.corpus import Corpus as Corpus
     from hydratron.data.listing import needs_tokenizer as needs_tokenizer
-    from hydratron.data.stream import Stream as Stream
+    from hydratron.data.stream.batch import DIGEST_MODULUS as DIGEST_MODULUS
+    from hydratron.data.stream.batch import IGNORE as IGNORE
+    from hydratron.data.stream.batch import Batch as Batch
+    from hydratron.data.stream.blend import Stream as Stream
     from hydratron.data.tokenizer import load_tokenizer as load_tokenizer
     from hydratron.data.tools import Sample as Sample
     from hydratron.data.tools import describe as describe
     from hydratron.data.tools import prepare as prepare
 
 _MODULES = {
-    "DIGEST_MODULUS": "batch",
-    "IGNORE": "batch",
-    "Batch": "batch",
+    "DIGEST_MODULUS": "stream.batch",
+    "IGNORE": "stream.batch",
+    "Batch": "stream.batch",
     "Corpus": "corpus",
     "needs_tokenizer": "listing",
-    "Stream": "stream",
+    "Stream": "stream.blend",
     "load_tokenizer": "tokenizer",
     "Sample": "tools",
     "describe": "tools",

@@ -5,18 +5,18 @@ from itertools import islice
 from typing import Any, Self
 
 from hydratron.config.data import DataConfig
-from hydratron.data.batch import Batch, make_batch, rank_slice
-from hydratron.data.cache import Cache
-from hydratron.data.cursor import too_few_tokens
+from hydratron.data.cache.converter import Cache
+from hydratron.data.cache.storage import cache_root
 from hydratron.data.formats import formats
 from hydratron.data.legacy import is_legacy
 from hydratron.data.listing import identities, list_shards
 from hydratron.data.source import Context, Source
-from hydratron.data.storage import cache_root
-from hydratron.data.stream import Position, Stream, check_version
+from hydratron.data.stream.batch import Batch, make_batch, rank_slice
+from hydratron.data.stream.blend import Position, Stream, check_version
+from hydratron.data.stream.cursor import too_few_tokens
+from hydratron.data.stream.window import Cutting, windows
 from hydratron.data.tokenizer import load_chat_template, separator_id
 from hydratron.data.validation import Validation
-from hydratron.data.window import Cutting, windows
 from hydratron.errors import UserError
 from hydratron.system import allow_more_open_files
 

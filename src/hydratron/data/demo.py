@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import SoftFileLease
 
-from hydratron.data.storage import atomic_write, key_of, writing_in
+from hydratron.data.cache.storage import atomic_write, key_of, writing_in
 
 END_OF_TEXT = "<|endoftext|>"
 VOCAB_SIZE = 2048

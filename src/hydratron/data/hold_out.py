@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hydratron.data.entry import Entry
+from hydratron.data.cache.entry import Entry
 from hydratron.data.shard import Shard, Split
 
 VAL_FRACTION = 0.01

@@ -7,18 +7,18 @@ from concurrent.futures import as_completed
 from typing import Any, NamedTuple
 
 from hydratron.config.data import SourceConfig
-from hydratron.data.cache import Cache
-from hydratron.data.entry import Entry, read_footer
+from hydratron.data.cache.converter import Cache
+from hydratron.data.cache.entry import Entry, read_footer
+from hydratron.data.chat.packing import Packing, check_all_fit
+from hydratron.data.chat.template import BaseTemplate, Template
 from hydratron.data.files import label_of
 from hydratron.data.formats import Job, formats
 from hydratron.data.hold_out import Plan
 from hydratron.data.legacy import SourceState, is_legacy
 from hydratron.data.legacy.tail import hold_out_tail
 from hydratron.data.legacy.template import LegacyTemplate
-from hydratron.data.packing import Packing, check_all_fit
 from hydratron.data.retrying import Unavailable
 from hydratron.data.shard import Shard, Split
-from hydratron.data.template import BaseTemplate, Template
 from hydratron.data.tokenizer import export_tokenizer
 from hydratron.errors import UserError
 

@@ -2,8 +2,8 @@
 
 import re
 
-from hydratron.data.fingerprint import relative_names
 from hydratron.data.shard import Shard
+from hydratron.data.stream.fingerprint import relative_names
 from hydratron.errors import UserError
 
 _SPLITS = {

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hydratron.config.data import redact
+from hydratron.data.cache.storage import atomic_write, cache_root, key_of
+from hydratron.data.chat.template import TEMPLATE_FIX, BaseTemplate
 from hydratron.data.demo import END_OF_TEXT, demo_tokenizer_file
-from hydratron.data.storage import atomic_write, cache_root, key_of
-from hydratron.data.template import TEMPLATE_FIX, BaseTemplate
 from hydratron.errors import UserError
 
 GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")  # transformers 4 knows only the first

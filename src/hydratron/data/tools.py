@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hydratron.data.cache.entry import Piece
 from hydratron.data.corpus import Corpus
-from hydratron.data.entry import Piece
-from hydratron.data.stream import Stream
-from hydratron.data.window import check_length
+from hydratron.data.stream.blend import Stream
+from hydratron.data.stream.window import check_length
 
 
 class Prepared(NamedTuple):

@@ -7,11 +7,11 @@ from itertools import islice, zip_longest
 
 import numpy as np
 
-from hydratron.data.entry import Row
+from hydratron.data.cache.entry import Row
+from hydratron.data.chat.packing import Packing
 from hydratron.data.hold_out import spread
-from hydratron.data.packing import Packing
 from hydratron.data.source import Source
-from hydratron.data.window import Cutting, Window, windows
+from hydratron.data.stream.window import Cutting, Window, windows
 from hydratron.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from megatron.core.tensor_parallel import random
 
 from hydratron.config.layout import Layout
 from hydratron.engine.devices import gpu_count
-from hydratron.engine.meeting import meet
+from hydratron.engine.rendezvous import meet
 from hydratron.errors import UserError
 
 T = TypeVar("T")

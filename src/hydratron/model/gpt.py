@@ -14,11 +14,11 @@ from torch.utils.checkpoint import checkpoint
 from hydratron.config.layout import Layout
 from hydratron.engine import cpu, optional
 from hydratron.model.architecture import Architecture
-from hydratron.model.attention import Attention, rotation_tables
-from hydratron.model.blocks import Blueprint, Mlp, Norm
-from hydratron.model.experts import MixtureOfExperts
+from hydratron.model.head import OutputLoss
 from hydratron.model.inputs import MicroBatch, context_slice
-from hydratron.model.loss import OutputLoss
+from hydratron.model.modules.attention import Attention, rotation_tables
+from hydratron.model.modules.blocks import Blueprint, Mlp, Norm
+from hydratron.model.modules.experts import MixtureOfExperts
 
 
 class Layer(MegatronModule, BaseTransformerLayer):

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from hydratron.config.schema import OptimConfig
 from hydratron.engine import releases
-from hydratron.model.matmul import project, takes_onednn
-from hydratron.model.memory import MUON_BATCH_ELEMENTS
+from hydratron.model.kernels.matmul import project, takes_onednn
+from hydratron.model.limits import MUON_BATCH_ELEMENTS
 from hydratron.model.tensors import TensorSpec
 from hydratron.optim.slots import Slot
 

@@ -6,12 +6,12 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from hydratron.data.chat.meaning import conversation_of
+from hydratron.data.chat.messages import messages_of
+from hydratron.data.chat.template import Template
 from hydratron.data.encoder import load_backend
 from hydratron.data.formats import Chunk, Format, Job, _records
-from hydratron.data.formats._meaning import conversation_of
-from hydratron.data.formats._messages import messages_of
 from hydratron.data.legacy.template import LegacyTemplate
-from hydratron.data.template import Template
 from hydratron.errors import UserError
 
 _BATCH = 1 << 18  # characters tokenized at a time

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hydratron.data.entry import Entry
+from hydratron.data.cache.entry import Entry
 from hydratron.data.hold_out import VAL_FRACTION, VAL_MAX_BYTES, rough_size
 from hydratron.data.shard import Shard, Split
 

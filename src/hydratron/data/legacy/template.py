@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from os.path import commonprefix
 from typing import Self
 
-from hydratron.data.template import BaseTemplate, Message, Rendered, is_trained
+from hydratron.data.chat.template import BaseTemplate, Message, Rendered, is_trained
 
 # Unicode sets these characters aside for a program's own use, so no text has them.
 _START, _END = "\ufdd0", "\ufdd1"

@@ -1,0 +1,95 @@
+"""The Hydra application behind train.py and `hydratron train`."""
+
+import gc
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+
+from hydratron.config.arguments import for_hydra
+from hydratron.config.compose import CONF_DIR, as_typed, register_defaults, typed_keys, validate
+from hydratron.config.data import redact
+from hydratron.errors import UserError
+from hydratron.launch.failures import clean_errors
+from hydratron.launch.launcher import launch
+from hydratron.run.job import Job
+from hydratron.sweeps import job as sweep_job
+from hydratron.sweeps import supervisor
+from hydratron.sweeps.folder import SweepFolder
+from hydratron.system import allow_more_open_files
+
+
+def main() -> None:
+    run_hydra(train)
+    # Spares over a second of collecting torch's objects at exit. Triton would report its own as leaked.
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
+def run_hydra(task: Callable[[DictConfig], Any]) -> None:
+    """Compose the config from the command line, and call `task` with it."""
+    register_defaults()
+    allow_more_open_files()
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # leaves the reporting of errors to us
+    with clean_errors(), supervisor.supervised():
+        sys.argv[1:] = for_hydra(sys.argv[1:])
+        hydra.main(config_path=str(CONF_DIR), config_name="config", version_base="1.3")(task)()
+
+
+def train(composed: DictConfig) -> float | None:
+    """Returns the validation loss, for sweepers that search."""
+    runtime = HydraConfig.get()
+    run_dir = Path(runtime.runtime.output_dir)
+    if supervisor.Sweep().begun:
+        with _removed_if_empty(run_dir):
+            return sweep_job.run(lambda: _job(composed), run_dir, as_typed(runtime.overrides.task))
+    with hydra_job(composed) as job:
+        if (launcher := runtime.runtime.choices["hydra/launcher"]) != "basic":
+            raise UserError(f"Hydra uses hydra/launcher={launcher} only with -m; add it, even for one job")
+        if SweepFolder(run_dir).exists():
+            raise UserError(f"{run_dir} holds a sweep; add -m to continue it, or name another run_dir")
+        return launch(job).val_loss
+
+
+@contextmanager
+def hydra_job(composed: DictConfig) -> Iterator[Job]:
+    with clean_errors(), _removed_if_empty(Path(HydraConfig.get().runtime.output_dir)):
+        yield _job(composed)
+
+
+def _job(composed: DictConfig) -> Job:
+    started, runtime = time.time(), HydraConfig.get()
+    run_dir, cfg = Path(runtime.runtime.output_dir), validate(composed)
+    if supervisor.Sweep().begun:
+        cfg = cfg.model_copy(update={"run_dir": str(run_dir)})
+    overrides = as_typed(runtime.overrides.task)
+    named = any(override.startswith("run_dir=") for override in overrides)
+    if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) and not named and not runtime.overrides.hydra:
+        raise UserError("with --max-restarts, name a run_dir: each restart would begin a new run otherwise")
+    # Hydra would write these before the job is accepted, over those of the run that it continues.
+    files: dict[str, Any] = {
+        "config.yaml": cfg.stored(),
+        "hydra.yaml": {"hydra": runtime},
+        "overrides.yaml": overrides,
+    }
+    texts = {name: redact(OmegaConf.to_yaml(OmegaConf.create(content))) for name, content in files.items()}
+    name = " ".join(override.lstrip("+") for override in overrides if not override.startswith("run_dir="))
+    name = redact(name) or run_dir.name
+    return Job(cfg, run_dir, name, hydra_files=texts, started=started, typed=typed_keys(overrides))
+
+
+@contextmanager
+def _removed_if_empty(folder: Path) -> Iterator[None]:
+    """Hydra makes the folder before anything is checked."""
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            folder.rmdir()

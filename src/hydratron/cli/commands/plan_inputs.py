@@ -1,0 +1,64 @@
+"""What a plan needs to know about a job, on a machine that may have neither its data nor its tokenizer."""
+
+from dataclasses import dataclass
+
+from omegaconf import DictConfig
+
+from hydratron.config.compose import validate
+from hydratron.config.data import DataConfig
+from hydratron.config.schema import Config
+from hydratron.data import needs_tokenizer
+from hydratron.data.corpus import DEFAULT_SEQ_LEN
+from hydratron.errors import UserError
+from hydratron.model.description import Description
+from hydratron.train.inputs import Ingredients, gather_ingredients, model_folder
+
+NO_PATH = "(not given)"
+
+
+@dataclass(frozen=True)
+class Inputs:
+    cfg: Config
+    model: Description
+    seq_len: int
+    steps: int | None  # None where only the missing data could tell
+    assumptions: list[str]
+
+
+def read_inputs(composed: DictConfig) -> Inputs:
+    has_data = composed.data.kind in ("demo", "blend") or composed.data.path is not None
+    if not has_data:
+        composed.data.path = NO_PATH
+    cfg = validate(composed)
+    parts, assumptions = _ingredients(cfg, has_data)
+    seq_len, epochs = cfg.data.seq_len, cfg.trainer.epochs
+    steps = None if epochs else cfg.trainer.steps
+    # Opening a corpus can convert shards, so it stays closed where the config says enough.
+    if (epochs or not seq_len) and has_data and (parts.tokenizer or not needs_tokenizer(cfg.data)):
+        with parts.open_corpus(cfg) as corpus:
+            seq_len = corpus.seq_len
+            steps = cfg.trainer.steps_for(corpus.epoch_rows()) if epochs else steps
+    if not seq_len:
+        seq_len = DEFAULT_SEQ_LEN
+        assumptions.append(f"rows of {seq_len:,} tokens, as data.seq_len is unset and the data was not read")
+    parts.check_length(seq_len)
+    return Inputs(cfg, parts.model, seq_len, steps, assumptions)
+
+
+def _ingredients(cfg: Config, has_data: bool) -> tuple[Ingredients, list[str]]:
+    source, reason = model_folder(cfg), "without data.path no tokenizer is loaded"
+    if has_data:
+        presets_own = source is None and cfg.data.tokenizer is None and needs_tokenizer(cfg.data)
+        try:
+            return gather_ingredients(cfg, source), []
+        except UserError:
+            if not presets_own:
+                raise
+        reason = f"its tokenizer, {cfg.model.tokenizer}, could not be loaded"
+    # Token shards need no tokenizer. An error that was the model's own is raised again here.
+    shards = DataConfig(
+        kind="tokens", path=NO_PATH, tokenizer=cfg.data.tokenizer, cache_dir=cfg.data.cache_dir
+    )
+    parts = gather_ingredients(cfg.model_copy(update={"data": shards}), source)
+    certain = source or parts.tokenizer or cfg.model.vocab_size
+    return parts, [] if certain else [f"the preset's own vocabulary, as {reason}"]

@@ -1,0 +1,1 @@
+"""The arithmetic that is tuned for each device."""

@@ -1,0 +1,1 @@
+"""What each rank does. `recipe.py` shows it in order."""
