@@ -28,7 +28,7 @@ from hydratron.metrics.timers import Timers
 from hydratron.model.description import describe
 from hydratron.model.weights import random_weights
 from hydratron.run.checkpoints import find_damage, step_folder
-from hydratron.train.step import Learner
+from hydratron.train.step import TrainStep
 
 REPEATS = 5
 
@@ -134,7 +134,7 @@ def main():
     model = describe(cfg.model, None)
     with joined(600) as ranks, tempfile.TemporaryDirectory(dir=args.folder) as scratch:
         split_into_groups(Layout(), ranks)
-        optimizer = Learner(cfg, model, Layout(), 128, ranks, Timers()).optimizer
+        optimizer = TrainStep(cfg, model, Layout(), 128, ranks, Timers()).optimizer
         optimizer.fill(random_weights(model.arch, 0))
         for slot in optimizer.slots:
             for moment in slot.moments.values():

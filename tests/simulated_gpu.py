@@ -188,11 +188,11 @@ def strict(method):
 
 
 def install(may_wait=False):
-    from hydratron.train.step import Learner
+    from hydratron.train.step import TrainStep
 
     patch_tensors()
     patch_cuda()
     patch_groups()
     if not may_wait:
-        Learner.prepare, Learner.train_step = strict(Learner.prepare), strict(Learner.train_step)
+        TrainStep.prepare, TrainStep.train_step = strict(TrainStep.prepare), strict(TrainStep.train_step)
     Rules().__enter__()

@@ -14,7 +14,7 @@ import pytest
 
 from hydratron.config.compose import compose, typed_keys
 from hydratron.launch.launcher import launch
-from hydratron.run.job import Job
+from hydratron.run.job import TrainingJob
 
 ROOT = Path(__file__).parent.parent
 VOCAB, SEQ_LEN = 257, 24
@@ -55,7 +55,7 @@ def write_corpus(folder, shards=12):
 
 def train(run_dir, *overrides):
     """Launch from this process, and return the rows of metrics.jsonl."""
-    launch(Job(compose([*QUIET, *overrides]), Path(run_dir), typed=typed_keys(overrides)))
+    launch(TrainingJob(compose([*QUIET, *overrides]), Path(run_dir), typed=typed_keys(overrides)))
     return read_metrics(run_dir)
 
 

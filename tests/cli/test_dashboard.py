@@ -15,7 +15,7 @@ from hydratron.launch.launcher import run_rank
 from hydratron.report.history import KEYS
 from hydratron.report.views import VIEWS
 from hydratron.report.workspace import build_workspace
-from hydratron.run.job import Job
+from hydratron.run.job import TrainingJob
 from hydratron.run.stopping import StopRequest
 from tests import support
 
@@ -35,7 +35,7 @@ def rank_with_a_known_peak(job, stop, store):
 
 def test_each_panels_keys_are_logged_by_a_real_run(tmp_path, small):
     cfg = compose([*support.QUIET, *small, "trainer.steps=2", *support.layout("nproc=2 pp=2")])
-    local.run_ranks(partial(rank_with_a_known_peak, Job(cfg, tmp_path)), 2, 0, StopRequest())
+    local.run_ranks(partial(rank_with_a_known_peak, TrainingJob(cfg, tmp_path)), 2, 0, StopRequest())
     logged, settings = set(support.read_metrics(tmp_path)[-1]), dict(flatten(cfg.stored()))
 
     spec = json.loads(

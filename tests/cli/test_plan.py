@@ -105,7 +105,7 @@ def measure_rank(configs, stop, store):
     from hydratron.engine.ranks import joined, split_into_groups
     from hydratron.metrics.timers import Timers
     from hydratron.model.weights import random_weights
-    from hydratron.train.step import Learner
+    from hydratron.train.step import TrainStep
 
     results = []
     with joined(60, store) as ranks:
@@ -115,7 +115,7 @@ def measure_rank(configs, stop, store):
             layout = choose_layout(cfg, model.shape, ranks.world, SEQ_LEN)
             if not results:
                 split_into_groups(layout, ranks)
-            learner = Learner(cfg, model, layout, SEQ_LEN, ranks, Timers())
+            learner = TrainStep(cfg, model, layout, SEQ_LEN, ranks, Timers())
             learner.optimizer.fill(random_weights(model.arch, 0))
             results.append((model.arch, layout, measure_step(learner, BATCH // layout.dp)))
     return results

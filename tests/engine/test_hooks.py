@@ -15,7 +15,7 @@ from hydratron.engine.ranks import joined, split_into_groups
 from hydratron.errors import UserError
 from hydratron.metrics.timers import Timers
 from hydratron.model.description import describe
-from hydratron.train.step import Learner
+from hydratron.train.step import TrainStep
 from tests.support import SMALL_MODEL, assert_same_numbers, layout, train
 
 
@@ -27,7 +27,7 @@ def build():
 
         def learner(settings):
             cfg = compose([*SMALL_MODEL, *layout(settings)])
-            return Learner(cfg, describe(cfg.model, None), Layout(), 16, ranks, Timers())
+            return TrainStep(cfg, describe(cfg.model, None), Layout(), 16, ranks, Timers())
 
         yield learner
 

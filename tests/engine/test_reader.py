@@ -8,7 +8,7 @@ import torch.distributed.checkpoint as dcp
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hydratron.checkpoint.chunks import Chunk, StoredTensors
+from hydratron.checkpoint.chunks import StoredTensors, TensorChunk
 from hydratron.engine import reader
 from hydratron.engine.env import init_env
 from hydratron.errors import UserError
@@ -66,7 +66,7 @@ def test_reads_any_rectangle_in_any_block_size(saved, data, name, block_bytes, c
     target = torch.zeros(expected.shape, dtype=torch.float64 if converted else torch.float32)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reader, "BLOCK_BYTES", block_bytes)
-        StoredTensors(saved).read_into([Chunk(name, tuple(whole.shape), tuple(starts), target)])
+        StoredTensors(saved).read_into([TensorChunk(name, tuple(whole.shape), tuple(starts), target)])
     assert torch.equal(target.float(), expected)
 
 

@@ -12,7 +12,7 @@ from hydratron.model import head as loss
 from hydratron.model.kernels import cpu_attention, matmul
 from hydratron.model.kernels.elementwise import Kernels, activate, rms_norm
 from hydratron.model.modules import attention
-from hydratron.model.shards import Piece
+from hydratron.model.shards import Tile
 from tests.support import SMALL_MODEL, assert_same_numbers, gradient_descent, train
 
 quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
@@ -69,12 +69,12 @@ def test_a_range_of_elements_is_cut_into_the_right_rectangles(rows, columns, sta
     whole = torch.arange(100).view(10, 10) if columns else torch.arange(10)
     shape, offsets = ((rows, columns), (2, 3)) if columns else ((rows,), (2,))
 
-    def rectangle(piece):
-        return whole[tuple(slice(at, at + n) for at, n in zip(piece.offsets, piece.shape, strict=True))]
+    def rectangle(tile):
+        return whole[tuple(slice(at, at + n) for at, n in zip(tile.offsets, tile.shape, strict=True))]
 
-    piece = Piece((), offsets, shape, start=5)
-    flat = torch.cat([torch.full((5,), -1), rectangle(piece).flatten(), torch.full((45,), -1)])
-    parts = list(piece.within(start, stop))
+    tile = Tile((), offsets, shape, start=5)
+    flat = torch.cat([torch.full((5,), -1), rectangle(tile).flatten(), torch.full((45,), -1)])
+    parts = list(tile.within(start, stop))
     assert [n for part in parts for n in rectangle(part).flatten().tolist()] == [
         n for n in flat[start:stop].tolist() if n >= 0
     ]

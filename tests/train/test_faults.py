@@ -10,7 +10,7 @@ import torch
 
 from hydratron.errors import UserError
 from hydratron.run.stopping import catching_signals
-from hydratron.train.step import Learner
+from hydratron.train.step import TrainStep
 from tests.support import (
     QUIET,
     assert_same_numbers,
@@ -28,12 +28,12 @@ TWO = "distributed.nproc=2"
 # Runs `action(step)` in each rank as a training step begins.
 AT_EACH_STEP = """
 from hydratron.train import step as learner
-real_step, steps = learner.Learner.train_step, []
+real_step, steps = learner.TrainStep.train_step, []
 def train_step(self, *arguments):
     steps.append(1)
     action(len(steps))
     return real_step(self, *arguments)
-learner.Learner.train_step = train_step
+learner.TrainStep.train_step = train_step
 """
 
 
@@ -247,14 +247,14 @@ def test_one_ranks_nan_skips_the_update_everywhere(small, tmp_path):
 
 
 def test_several_bad_steps_in_a_row_stop_the_run(small, tmp_path, monkeypatch):
-    real_run, steps = Learner._run, []
+    real_run, steps = TrainStep._run, []
 
     def poisoned(self, *arguments, **options):
         steps.append(1)
         return real_run(self, *arguments, **options) * (float("inf") if len(steps) in (3, 4) else 1)
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="not finite 2 times in a row"):
-        patch.setattr(Learner, "_run", poisoned)
+        patch.setattr(TrainStep, "_run", poisoned)
         train(tmp_path / "run", *small, "trainer.max_nonfinite=2", "checkpoint.every=2", "checkpoint.keep=1")
     assert [path.name for path in (tmp_path / "run/checkpoints").glob("step_*")] == ["step_00000002"]
     assert_same_numbers(train(tmp_path / "run", *small), train(tmp_path / "whole", *small), tolerance=0)

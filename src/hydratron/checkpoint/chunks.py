@@ -24,7 +24,7 @@ from hydratron.model.tensors import TensorSpec
 MASTER = "fp32_param"
 
 
-class Chunk(NamedTuple):
+class TensorChunk(NamedTuple):
     key: str
     whole: tuple[int, ...]
     offsets: tuple[int, ...]
@@ -37,9 +37,11 @@ class Chunk(NamedTuple):
 
 def chunk_of(
     spec: TensorSpec, state: str | None, index: tuple[int, ...], offsets: tuple[int, ...], data: torch.Tensor
-) -> Chunk:
+) -> TensorChunk:
     """A rectangle of one layer's weights, or of one of their optimizer states."""
-    return Chunk(state_key(spec, state), spec.stack + spec.shape, index + offsets, data[(None,) * len(index)])
+    return TensorChunk(
+        state_key(spec, state), spec.stack + spec.shape, index + offsets, data[(None,) * len(index)]
+    )
 
 
 def state_key(spec: TensorSpec, state: str | None) -> str:
@@ -47,7 +49,7 @@ def state_key(spec: TensorSpec, state: str | None) -> str:
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
-    def __init__(self, chunks: Sequence[Chunk], blobs: Mapping[str, bytes]) -> None:
+    def __init__(self, chunks: Sequence[TensorChunk], blobs: Mapping[str, bytes]) -> None:
         super().__init__(flatten_state_dict=False)
         self._chunks, self._blobs = {(chunk.key, chunk.offsets): chunk for chunk in chunks}, blobs
 
@@ -67,14 +69,14 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         return self._chunks[index.fqn, tuple(index.offset)].data
 
 
-def write_chunks(folder: Path, chunks: Sequence[Chunk], blobs: Mapping[str, bytes], group: Any) -> None:
+def write_chunks(folder: Path, chunks: Sequence[TensorChunk], blobs: Mapping[str, bytes], group: Any) -> None:
     """Collective. Each rank's file is durable when this returns, and one rank's failure is raised on all."""
     writer = dcp.FileSystemWriter(folder, sync_files=True, per_thread_copy_ahead=0)
     dcp.save({}, storage_writer=writer, planner=_SavePlanner(chunks, blobs), process_group=group)
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
-    def __init__(self, chunks: Mapping[str, list[Chunk]]) -> None:
+    def __init__(self, chunks: Mapping[str, list[TensorChunk]]) -> None:
         super().__init__()
         self._chunks = chunks
 
@@ -96,7 +98,7 @@ class StoredTensors:
         """The state that holds these weights in fp32, where the model's own are bf16."""
         return MASTER if state_key(spec, MASTER) in self._tensors else None
 
-    def read_into(self, chunks: Sequence[Chunk]) -> None:
+    def read_into(self, chunks: Sequence[TensorChunk]) -> None:
         by_key = defaultdict(list)
         for chunk in chunks:
             by_key[chunk.key].append(chunk)

@@ -15,7 +15,7 @@ from hydratron.checkpoint.model_files import config_file, saved_model
 from hydratron.engine import reader
 from hydratron.errors import UserError
 from hydratron.model.description import Description
-from hydratron.model.tensors import Stored, TensorSpec, stored_tensors, tensor_specs
+from hydratron.model.tensors import NamedTensor, TensorSpec, named_tensors, tensor_specs
 from hydratron.run.checkpoints import MODEL_FILES, find_checkpoint, find_damage, read_state
 from hydratron.waiting import announced
 
@@ -25,7 +25,7 @@ FILE_BYTES = 5 * 10**9
 class _Entry(NamedTuple):
     spec: TensorSpec
     place: tuple[int, ...]
-    tensor: Stored
+    tensor: NamedTensor
 
 
 def export(source: Path, out: Path, dtype_name: str | None = None) -> Path:
@@ -68,8 +68,8 @@ def _write_weights(stored: StoredTensors, model: Description, dtype: torch.dtype
         for spec, index, tensor in entries:
             data = torch.empty(tensor.shape[::-1] if tensor.transposed else tensor.shape, dtype=dtype)
             tensors[tensor.name], rows = data, data.T if tensor.transposed else data
-            for run in tensor.runs:
-                offsets, target = (run.row, 0)[: rows.dim()], rows[run.part_row : run.part_row + run.rows]
+            for span in tensor.spans:
+                offsets, target = (span.row, 0)[: rows.dim()], rows[span.part_row : span.part_row + span.rows]
                 chunks.append(chunk_of(spec, stored.most_precise(spec), index, offsets, target))
         stored.read_into(chunks)
         save_file(tensors, out / name, metadata={"format": "pt"})
@@ -86,7 +86,7 @@ def _into_files(model: Description, dtype: torch.dtype) -> Iterator[list[_Entry]
     size = 0
     for spec in tensor_specs(model.arch):
         for index in spec.indices():
-            for tensor in stored_tensors(model.family, spec, index):
+            for tensor in named_tensors(model.family, spec, index):
                 size += (more := torch.Size(tensor.shape).numel() * dtype.itemsize)
                 if entries and size > FILE_BYTES:
                     yield entries

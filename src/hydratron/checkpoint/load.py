@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from hydratron.checkpoint.chunks import Chunk, StoredTensors, chunk_of
+from hydratron.checkpoint.chunks import StoredTensors, TensorChunk, chunk_of
 from hydratron.engine.ranks import Ranks
 from hydratron.errors import UserError
 from hydratron.optim.slots import Slot
@@ -32,26 +32,25 @@ def newest_sound(root: Path, ranks: Ranks) -> tuple[Path | None, dict[Path, str]
     return None, damaged
 
 
-def slot_chunks(slot: Slot, state: str | None, flat: Tensor) -> Iterator[Chunk]:
+def slot_chunks(slot: Slot, state: str | None, flat: Tensor) -> Iterator[TensorChunk]:
     """`flat` has one value for each element that this rank updates."""
-    for piece in slot.shard.pieces:
-        for part in piece.within(slot.start, slot.stop):
+    for tile in slot.shard.tiles:
+        for part in tile.within(slot.start, slot.stop):
             yield chunk_of(slot.shard.spec, state, part.place, part.offsets, part.view(flat, slot.start))
 
 
 def load(folder: Path, slots: Sequence[Slot], with_moments: bool) -> None:
     stored = StoredTensors(folder)
-    chunks: list[Chunk] = []
+    chunks: list[TensorChunk] = []
     for slot in slots:
         spec, flat = slot.shard.spec, slot.shard.param.detach().view(-1)
         precise = stored.most_precise(spec)
         source = None if slot.has_master else precise
-        padding = max((piece.stop for piece in slot.shard.pieces), default=0)  # a vocabulary's is not stored
+        padding = max((tile.stop for tile in slot.shard.tiles), default=0)  # a vocabulary's is not stored
         flat[padding:] = 0
         slot.main[max(0, padding - slot.start) :] = 0
         chunks += [
-            chunk_of(spec, source, piece.place, piece.offsets, piece.view(flat))
-            for piece in slot.shard.pieces
+            chunk_of(spec, source, tile.place, tile.offsets, tile.view(flat)) for tile in slot.shard.tiles
         ]
         if slot.has_master:
             chunks += slot_chunks(slot, precise, slot.main)

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hydratron.checkpoint.chunks import MASTER, Chunk, write_chunks
+from hydratron.checkpoint.chunks import MASTER, TensorChunk, write_chunks
 from hydratron.checkpoint.load import slot_chunks
 from hydratron.checkpoint.retention import Retention
 from hydratron.checkpoint.room import check_room, check_shared, explained
@@ -48,7 +48,7 @@ class Saver:
         # The writing thread needs a group of its own: its messages must not mix with the step's.
         self._ranks = replace(ranks, hosts=dist.new_group(backend="gloo", timeout=ranks.timeout))
         self._blobs = _extra_states(arch) if ranks.rank == 0 else {}
-        self._copies: list[Chunk] = []
+        self._copies: list[TensorChunk] = []
         self._work: Future[None] | None = None
 
     def check_room(self, saves: int, with_optimizer: bool) -> None:
@@ -134,9 +134,9 @@ class Saver:
         self._work = outcome
         threading.Thread(target=run, name="checkpoint-writer", daemon=True).start()
 
-    def _chunks(self, with_optimizer: bool) -> Iterator[Chunk]:
+    def _chunks(self, with_optimizer: bool) -> Iterator[TensorChunk]:
         for slot in self._slots:
-            if slot.speaks:
+            if slot.is_owner:
                 yield from slot_chunks(slot, None, slot.weights)
                 master = {MASTER: slot.main} if slot.has_master else {}
                 for name, flat in (master | (slot.moments if with_optimizer else {})).items():

@@ -19,7 +19,7 @@ from hydratron.config.data import redact
 from hydratron.errors import UserError
 from hydratron.launch.failures import clean_errors
 from hydratron.launch.launcher import launch
-from hydratron.run.job import Job
+from hydratron.run.job import TrainingJob
 from hydratron.sweeps import job as sweep_job
 from hydratron.sweeps import supervisor
 from hydratron.sweeps.folder import SweepFolder
@@ -59,12 +59,12 @@ def train(composed: DictConfig) -> float | None:
 
 
 @contextmanager
-def hydra_job(composed: DictConfig) -> Iterator[Job]:
+def hydra_job(composed: DictConfig) -> Iterator[TrainingJob]:
     with clean_errors(), _removed_if_empty(Path(HydraConfig.get().runtime.output_dir)):
         yield _job(composed)
 
 
-def _job(composed: DictConfig) -> Job:
+def _job(composed: DictConfig) -> TrainingJob:
     started, runtime = time.time(), HydraConfig.get()
     run_dir, cfg = Path(runtime.runtime.output_dir), validate(composed)
     if supervisor.Sweep().begun:
@@ -82,7 +82,7 @@ def _job(composed: DictConfig) -> Job:
     texts = {name: redact(OmegaConf.to_yaml(OmegaConf.create(content))) for name, content in files.items()}
     name = " ".join(override.lstrip("+") for override in overrides if not override.startswith("run_dir="))
     name = redact(name) or run_dir.name
-    return Job(cfg, run_dir, name, hydra_files=texts, started=started, typed=typed_keys(overrides))
+    return TrainingJob(cfg, run_dir, name, hydra_files=texts, started=started, typed=typed_keys(overrides))
 
 
 @contextmanager

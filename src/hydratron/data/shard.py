@@ -33,7 +33,7 @@ DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
 }
 
 
-class Part(Protocol):
+class Selection(Protocol):
     def spans(self, entry: Any) -> list[tuple[int, int]]: ...
 
 
@@ -44,7 +44,7 @@ class Shard(NamedTuple):
     stamp: str  # changes whenever the file does
     format: str = ""  # a module in formats/
     companion: "Shard | None" = None  # a second file that the format needs
-    part: Part | None = None  # the tokens in use, where some are held out
+    part: Selection | None = None  # the tokens in use, where some are held out
     identity: Hashable = None  # the same under every name and link that the file has
 
     def __repr__(self) -> str:

@@ -15,7 +15,7 @@ from megatron.core.tensor_parallel import random
 
 from hydratron.config.layout import Layout
 from hydratron.engine.devices import gpu_count
-from hydratron.engine.rendezvous import meet
+from hydratron.engine.rendezvous import rendezvous
 from hydratron.errors import UserError
 
 T = TypeVar("T")
@@ -74,7 +74,7 @@ def joined(timeout: float, store: dist.Store | None = None) -> Iterator[Ranks]:
     # Longer than the watchdog's limit, whose report says more than a collective's.
     patience = timedelta(seconds=timeout + 60)
     backend = "nccl" if device.type == "cuda" else "gloo"
-    store = store or (dist.HashStore() if world == 1 else meet(rank, world, patience))
+    store = store or (dist.HashStore() if world == 1 else rendezvous(rank, world, patience))
     dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=patience)
     try:
         yield Ranks(rank, world, device, patience, dist.new_group(backend="gloo", timeout=patience))

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from hydratron.errors import UserError
 
 
-def meet(rank: int, world: int, timeout: timedelta) -> dist.Store:
+def rendezvous(rank: int, world: int, timeout: timedelta) -> dist.Store:
     store, *_ = next(dist.rendezvous("env://", rank, world, timeout=timeout))
     if rank == 0:
         store.set("hydratron/attempt", secrets.token_hex(8))

@@ -10,11 +10,11 @@ from hydratron.config.schema import Config
 from hydratron.errors import UserError
 from hydratron.launch import slurm
 from hydratron.model.description import describe, preset_shape
-from hydratron.run.job import Job, Outcome
+from hydratron.run.job import Outcome, TrainingJob
 from hydratron.run.stopping import StopRequest, catching_signals
 
 
-def launch(job: Job, stop: StopRequest | None = None) -> Outcome:
+def launch(job: TrainingJob, stop: StopRequest | None = None) -> Outcome:
     """`stop` is for a caller that catches the signals itself."""
     cfg, asked = job.cfg, job.cfg.distributed
     outside = _outside_world(cfg)
@@ -39,7 +39,7 @@ def launch(job: Job, stop: StopRequest | None = None) -> Outcome:
         return local.run_ranks(partial(run_rank, job), nproc, asked.max_restarts, stop)[0]
 
 
-def run_rank(job: Job, stop: StopRequest, store: Any = None) -> Outcome:
+def run_rank(job: TrainingJob, stop: StopRequest, store: Any = None) -> Outcome:
     from hydratron.engine.env import init_env
 
     init_env()

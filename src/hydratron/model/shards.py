@@ -20,7 +20,7 @@ _RENAMED = {
 }
 
 
-class Piece(NamedTuple):
+class Tile(NamedTuple):
     """A rectangle of one layer's or expert's tensor, held by consecutive elements of a parameter."""
 
     place: tuple[int, ...]  # layer, then expert
@@ -36,7 +36,7 @@ class Piece(NamedTuple):
         """`flat` holds the parameter's elements from `first` on."""
         return flat[self.start - first : self.stop - first].view(self.shape)
 
-    def within(self, start: int, stop: int) -> Iterator["Piece"]:
+    def within(self, start: int, stop: int) -> Iterator["Tile"]:
         """The rectangles that these elements fill: the end of a row, whole rows, the beginning of a row."""
         at, stop = max(start, self.start), min(stop, self.stop)
         width = math.prod(self.shape[1:])
@@ -45,19 +45,19 @@ class Piece(NamedTuple):
             whole_rows = 0 if column else (stop - at) // width
             shape = (whole_rows, width) if whole_rows else (1, min(width - column, stop - at))
             offsets = tuple(base + more for base, more in zip(self.offsets, (row, column), strict=False))
-            yield Piece(self.place, offsets, shape[: len(self.shape)], at)
+            yield Tile(self.place, offsets, shape[: len(self.shape)], at)
             at += math.prod(shape)
 
 
 @dataclass(frozen=True)
-class Shard:
+class ParamShard:
     param: torch.nn.Parameter
     spec: TensorSpec
-    pieces: list[Piece]
+    tiles: list[Tile]
     is_copy: bool  # another tensor-parallel rank or pipeline stage has the same values, and speaks for them
 
 
-def find_shards(chunks: Sequence[Any], arch: Architecture) -> list[Shard]:
+def find_shards(chunks: Sequence[Any], arch: Architecture) -> list[ParamShard]:
     specs = {spec.key: spec for spec in tensor_specs(arch)}
     shards = []
     for chunk in chunks:
@@ -73,25 +73,25 @@ def find_shards(chunks: Sequence[Any], arch: Architecture) -> list[Shard]:
             replicated = (
                 spec.split is None and not spec.is_expert and mpu.get_tensor_model_parallel_rank() > 0
             )
-            shards.append(Shard(param, spec, _pieces(spec, layer, param.shape), tied_copy or replicated))
+            shards.append(ParamShard(param, spec, _tiles(spec, layer, param.shape), tied_copy or replicated))
     return shards
 
 
-def _pieces(spec: TensorSpec, layer: tuple[int, ...], local: torch.Size) -> list[Piece]:
+def _tiles(spec: TensorSpec, layer: tuple[int, ...], local: torch.Size) -> list[Tile]:
     origin, tp_rank = (0,) * len(spec.shape), mpu.get_tensor_model_parallel_rank()
     if spec.is_expert:
         first, size = mpu.get_expert_model_parallel_rank() * local[0], math.prod(spec.shape)
-        return [Piece((*layer, first + n), origin, spec.shape, n * size) for n in range(local[0])]
+        return [Tile((*layer, first + n), origin, spec.shape, n * size) for n in range(local[0])]
     if spec.split is None:
-        return [Piece(layer, origin, spec.shape, 0)]
+        return [Tile(layer, origin, spec.shape, 0)]
     if spec.split == 1:
-        return [Piece(layer, (0, tp_rank * local[1]), tuple(local), 0)]
+        return [Tile(layer, (0, tp_rank * local[1]), tuple(local), 0)]
     # A rank has whole query groups, but its own slice of both the gate and the up projection.
     sections = (sum(spec.parts),) if spec.groups else spec.parts
-    rows, pieces = local[0] // len(sections), []
+    rows, tiles = local[0] // len(sections), []
     for n, section in enumerate(sections):
         real_rows = min(rows, section - tp_rank * rows)  # fewer where the vocabulary is padded
         if real_rows > 0:
             offsets = n * section + tp_rank * rows, *origin[1:]
-            pieces.append(Piece(layer, offsets, (real_rows, *spec.columns), n * rows * math.prod(local[1:])))
-    return pieces
+            tiles.append(Tile(layer, offsets, (real_rows, *spec.columns), n * rows * math.prod(local[1:])))
+    return tiles

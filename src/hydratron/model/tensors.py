@@ -16,7 +16,7 @@ from hydratron.model.families import Family
 LAYERS = "decoder.layers."
 
 
-class Run(NamedTuple):
+class RowSpan(NamedTuple):
     """Consecutive rows of a fused tensor that belong to one of its parts."""
 
     part: int
@@ -60,11 +60,11 @@ class TensorSpec:
     def indices(self) -> Iterator[tuple[int, ...]]:
         return itertools.product(*map(range, self.stack))
 
-    def runs(self) -> Iterator[Run]:
+    def spans(self) -> Iterator[RowSpan]:
         row, groups = 0, self.groups or 1
         for group, (part, size) in itertools.product(range(groups), enumerate(self.parts)):
             rows = size // groups
-            yield Run(part, group * rows, row, rows)
+            yield RowSpan(part, group * rows, row, rows)
             row += rows
 
 
@@ -126,25 +126,27 @@ def parameter_count(arch: Architecture) -> int:
     return sum(spec.numel for spec in tensor_specs(arch))
 
 
-class Stored(NamedTuple):
-    """A tensor of a transformers model, and the runs of a fused tensor that it holds."""
+class NamedTensor(NamedTuple):
+    """A tensor of a transformers model, and the spans of a fused tensor that it holds."""
 
     name: str
     shape: tuple[int, ...]  # before any transposing
     transposed: bool
-    runs: list[Run]
+    spans: list[RowSpan]
 
 
-def stored_tensors(family: Family, spec: TensorSpec, index: tuple[int, ...]) -> Iterator[Stored]:
+def named_tensors(family: Family, spec: TensorSpec, index: tuple[int, ...]) -> Iterator[NamedTensor]:
     """Where transformers keeps one layer's, or one expert's, copy of `spec`."""
     place = dict(zip(("layer", "expert"), index, strict=False))
     names = [f"{module.format(**place)}.{spec.kind}" for module in family.modules[spec.role]]
     transposed = spec.role in family.transposed and spec.kind == "weight"
     if len(names) == 1:  # all parts, one after the other
-        runs = [run._replace(part_row=run.part_row + sum(spec.parts[: run.part])) for run in spec.runs()]
-        yield Stored(names[0], spec.shape, transposed, runs)
+        spans = [
+            span._replace(part_row=span.part_row + sum(spec.parts[: span.part])) for span in spec.spans()
+        ]
+        yield NamedTensor(names[0], spec.shape, transposed, spans)
         return
     for part, (name, rows) in enumerate(zip(names, spec.parts, strict=True)):
-        yield Stored(
-            name, (rows, *spec.columns), transposed, [run for run in spec.runs() if run.part == part]
+        yield NamedTensor(
+            name, (rows, *spec.columns), transposed, [span for span in spec.spans() if span.part == part]
         )

@@ -1,6 +1,6 @@
 """The two sources of a new run's weights: a seed, and a transformers model's safetensors files.
 
-Both fill in one piece of a tensor at a time, so each rank draws or reads only what it holds.
+Both fill in one tile of a tensor at a time, so each rank draws or reads only what it holds.
 """
 
 import json
@@ -18,10 +18,10 @@ from safetensors import SafetensorError, safe_open
 from hydratron.errors import JSON_ERRORS, UserError
 from hydratron.model.architecture import Architecture
 from hydratron.model.description import Description
-from hydratron.model.shards import Piece
-from hydratron.model.tensors import TensorSpec, stored_tensors, tensor_specs
+from hydratron.model.shards import Tile
+from hydratron.model.tensors import TensorSpec, named_tensors, tensor_specs
 
-WeightSource = Callable[[TensorSpec, Piece, torch.Tensor], None]
+WeightSource = Callable[[TensorSpec, Tile, torch.Tensor], None]
 
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 _ROWS_PER_SEED = 256
@@ -32,16 +32,16 @@ _BUFFERS = re.compile(r"(rotary_emb\.inv_freq|\.attn\.(masked_)?bias)$")
 def random_weights(arch: Architecture, seed: int) -> WeightSource:
     """Each block of rows has its own generator, keyed by its place in the whole model."""
 
-    def fill(spec: TensorSpec, piece: Piece, out: torch.Tensor) -> None:
+    def fill(spec: TensorSpec, tile: Tile, out: torch.Tensor) -> None:
         if not spec.columns:
             out.fill_(1.0 if spec.kind == "weight" else 0.0)
             return
         writes_to_residual = spec.role in ("proj", "fc2", "expert_fc2")
         std = arch.init_std / math.sqrt(2 * arch.layers if writes_to_residual else 1)
-        (top, left), (rows, columns) = piece.offsets, piece.shape
+        (top, left), (rows, columns) = tile.offsets, tile.shape
         for first in range(top - top % _ROWS_PER_SEED, top + rows, _ROWS_PER_SEED):
             low, high = max(first, top), min(first + _ROWS_PER_SEED, top + rows)
-            generator = np.random.default_rng([seed, zlib.crc32(spec.key.encode()), *piece.place, first])
+            generator = np.random.default_rng([seed, zlib.crc32(spec.key.encode()), *tile.place, first])
             block = generator.standard_normal((high - first, *spec.columns), dtype=np.float32)
             out[low - top : high - top] = torch.from_numpy(block[low - first :, left : left + columns] * std)
 
@@ -51,14 +51,14 @@ def random_weights(arch: Architecture, seed: int) -> WeightSource:
 def pretrained_weights(folder: Path, model: Description) -> WeightSource:
     stored = _match_tensors(folder, model)
 
-    def fill(spec: TensorSpec, piece: Piece, out: torch.Tensor) -> None:
-        top, bottom = piece.offsets[0], piece.offsets[0] + piece.shape[0]
-        columns = [slice(at, at + size) for at, size in zip(piece.offsets[1:], piece.shape[1:], strict=True)]
-        for tensor in stored_tensors(model.family, spec, piece.place):
-            for run in tensor.runs:
-                low, high = max(run.row, top), min(run.row + run.rows, bottom)
+    def fill(spec: TensorSpec, tile: Tile, out: torch.Tensor) -> None:
+        top, bottom = tile.offsets[0], tile.offsets[0] + tile.shape[0]
+        columns = [slice(at, at + size) for at, size in zip(tile.offsets[1:], tile.shape[1:], strict=True)]
+        for tensor in named_tensors(model.family, spec, tile.place):
+            for span in tensor.spans:
+                low, high = max(span.row, top), min(span.row + span.rows, bottom)
                 if low < high:
-                    rows = slice(low - run.row + run.part_row, high - run.row + run.part_row)
+                    rows = slice(low - span.row + span.part_row, high - span.row + span.part_row)
                     source = stored[tensor.name]
                     values = source[(*columns, rows)].T if tensor.transposed else source[(rows, *columns)]
                     out[low - top : high - top] = values
@@ -72,7 +72,7 @@ def _match_tensors(folder: Path, model: Description) -> dict[str, Any]:
         tensor.name: tensor.shape[::-1] if tensor.transposed else tensor.shape
         for spec in tensor_specs(model.arch)
         for index in spec.indices()
-        for tensor in stored_tensors(model.family, spec, index)
+        for tensor in named_tensors(model.family, spec, index)
     }
     embedding, output = (f"{model.family.modules[role][0]}.weight" for role in ("embedding", "output"))
     base = embedding.split(".")[0] + "."  # a model saved without its head lacks this prefix

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hydratron.config.schema import OptimConfig
 from hydratron.engine import cpu
-from hydratron.model.shards import Shard
+from hydratron.model.shards import ParamShard
 from hydratron.model.weights import WeightSource
 from hydratron.optim.adamw import AdamW
 from hydratron.optim.guard import UpdateGuard
@@ -41,7 +41,11 @@ class _Rules:
 
 class Optimizer:
     def __init__(
-        self, cfg: OptimConfig, chunks: Sequence[Any], shards: Sequence[Shard], spike_factor: float | None
+        self,
+        cfg: OptimConfig,
+        chunks: Sequence[Any],
+        shards: Sequence[ParamShard],
+        spike_factor: float | None,
     ) -> None:
         self._clip = cfg.clip
         zero, some = chunks[0].ddp_config.use_distributed_optimizer, shards[0].param
@@ -68,7 +72,7 @@ class Optimizer:
         for wrapper in wrappers:
             wrapper.optimizer = self._rules
         size = NORM_ELEMENTS[some.device.type]
-        counted = (slot.grad for slot in self.slots if slot.speaks and slot.stop)
+        counted = (slot.grad for slot in self.slots if slot.is_owner and slot.stop)
         self._norm_parts = [part for grad in counted for part in grad.split(size)]
         self._norm_parts.append(torch.zeros(1, device=some.device))  # a rank may speak for nothing
 
@@ -79,8 +83,8 @@ class Optimizer:
             param = slot.shard.param.detach().view(-1)
             in_place = param.is_cpu and not slot.has_master
             values = param.zero_() if in_place else torch.zeros(param.numel())
-            for piece in slot.shard.pieces:
-                source(slot.shard.spec, piece, piece.view(values))
+            for tile in slot.shard.tiles:
+                source(slot.shard.spec, tile, tile.view(values))
             if not in_place:
                 param.copy_(values)
                 slot.main.copy_(values[slot.start : slot.stop])

@@ -8,7 +8,7 @@ from hydratron.config.schema import Config
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingJob:
     cfg: Config
     run_dir: Path
     name: str = "hydratron"

@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 from hydratron.config.compose import as_typed, differences
 from hydratron.config.schema import Config
 from hydratron.errors import UserError
-from hydratron.run.job import Job
+from hydratron.run.job import TrainingJob
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +92,7 @@ def log_changes(checkpoint: Path, changes: dict[str, str]) -> None:
 
 
 @contextmanager
-def recalling_last_start(job: Job) -> Iterator[None]:
+def recalling_last_start(job: TrainingJob) -> Iterator[None]:
     """Add the run's earlier overrides to a refusal, whose cause is often one that was left out."""
     try:
         yield

@@ -10,14 +10,14 @@ from pathlib import Path
 from hydratron.launch import slurm
 from hydratron.launch.failures import report
 from hydratron.launch.launcher import launch
-from hydratron.run.job import Job
+from hydratron.run.job import TrainingJob
 from hydratron.run.stopping import StopRequest, catching_signals
 from hydratron.sweeps.folder import Record
 from hydratron.sweeps.names import are_siblings, settings_of, title
 from hydratron.sweeps.supervisor import Sweep, SweepStopped
 
 
-def run(make_job: Callable[[], Job], run_dir: Path, overrides: list[str]) -> float | None:
+def run(make_job: Callable[[], TrainingJob], run_dir: Path, overrides: list[str]) -> float | None:
     """The validation loss. None, which Optuna books as a failed trial, if there is none to compare."""
     sweep, settings = Sweep(), settings_of(overrides)
     if sweep.stopping:
@@ -47,7 +47,7 @@ def run(make_job: Callable[[], Job], run_dir: Path, overrides: list[str]) -> flo
     return None if interrupted or record.amendments else record.val_loss
 
 
-def _train(sweep: Sweep, job: Job, record: Record, stop: StopRequest) -> tuple[Record, bool]:
+def _train(sweep: Sweep, job: TrainingJob, record: Record, stop: StopRequest) -> tuple[Record, bool]:
     spent = job.started - sweep.started if sweep.local else 0.0
     siblings = tuple(sweep.folder.path / old.folder for old in sweep.earlier if are_siblings(old, record))
     job = replace(job, name=record.title, group=sweep.folder.path.name, spent=spent, siblings=siblings)

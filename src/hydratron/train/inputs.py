@@ -18,7 +18,7 @@ from hydratron.train.tokenizer_choice import choose_tokenizer, token_ids
 
 
 @dataclass(frozen=True)
-class Ingredients:
+class RunInputs:
     model: Description
     source: Path | None  # the folder of a transformers model, if its generation config still applies
     tokenizer: Any
@@ -56,7 +56,7 @@ def model_folder(cfg: Config, run_dir: Path | None = None) -> Path | None:
         raise
 
 
-def gather_ingredients(cfg: Config, source: Path | None, checkpoint: Path | None = None) -> Ingredients:
+def find_inputs(cfg: Config, source: Path | None, checkpoint: Path | None = None) -> RunInputs:
     """`checkpoint` is the run's own, if it goes on from one."""
     parent = None if checkpoint else _parent(cfg)
     tokenizer = choose_tokenizer(cfg, source, checkpoint, parent)
@@ -72,7 +72,7 @@ def gather_ingredients(cfg: Config, source: Path | None, checkpoint: Path | None
     if ids > model.arch.vocab:
         fix = "use the model's own tokenizer" if cfg.model.pretrained else f"set model.vocab_size={ids}"
         raise UserError(f"the tokenizer has {ids} ids, but the model only {model.arch.vocab}; {fix}")
-    return Ingredients(model, None if special_ids else source, tokenizer)
+    return RunInputs(model, None if special_ids else source, tokenizer)
 
 
 def _parent(cfg: Config) -> Path | None:

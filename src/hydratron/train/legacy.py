@@ -8,7 +8,7 @@ from hydratron.data.legacy import began_as_legacy
 from hydratron.errors import UserError
 from hydratron.run.checkpoints import list_checkpoints, read_state
 from hydratron.run.folder import RunFolder
-from hydratron.run.job import Job
+from hydratron.run.job import TrainingJob
 
 NOTICE = (
     "This run or its sweep began under release 0.1, so it keeps that release's rules for reading data and "
@@ -16,7 +16,7 @@ NOTICE = (
 )
 
 
-def legacy_sibling(job: Job) -> dict[str, Any]:
+def legacy_sibling(job: TrainingJob) -> dict[str, Any]:
     """A checkpoint's state that a new job takes its defaults from, to be comparable; or nothing."""
     for run_dir in job.siblings:
         for checkpoint in list_checkpoints(RunFolder(run_dir).checkpoints):
@@ -26,7 +26,7 @@ def legacy_sibling(job: Job) -> dict[str, Any]:
     return {}
 
 
-def with_legacy_evaluation(job: Job, state: dict[str, Any]) -> Config:
+def with_legacy_evaluation(job: TrainingJob, state: dict[str, Any]) -> Config:
     """That release counted validation in batches."""
     old = Config.model_validate(state["config"]).trainer
     if (

@@ -16,7 +16,7 @@ from hydratron.metrics.timers import PHASES, Timers
 from hydratron.metrics.trace import append_trace
 from hydratron.metrics.wandb_sink import WandbSink
 from hydratron.run.folder import RunFolder
-from hydratron.run.job import Job
+from hydratron.run.job import TrainingJob
 
 WAIT = "wait"  # the gaps between training steps
 
@@ -43,7 +43,13 @@ class Monitor:
     """All ranks call it; rank 0 writes."""
 
     def __init__(
-        self, job: Job, run_id: str, ranks: Ranks, timers: Timers, workload: Workload, progress: Progress
+        self,
+        job: TrainingJob,
+        run_id: str,
+        ranks: Ranks,
+        timers: Timers,
+        workload: Workload,
+        progress: Progress,
     ) -> None:
         self._ranks, self._timers, self._workload, self._progress = ranks, timers, workload, progress
         self._folder, self._level = RunFolder(job.run_dir), job.cfg.timers.level

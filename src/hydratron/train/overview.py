@@ -10,28 +10,28 @@ from hydratron.engine.ranks import Ranks
 from hydratron.metrics.devices import find_gpu
 from hydratron.model.description import dropout_fields
 from hydratron.model.tensors import parameter_count
-from hydratron.run.job import Job
-from hydratron.train.inputs import Ingredients
+from hydratron.run.job import TrainingJob
+from hydratron.train.inputs import RunInputs
 from hydratron.train.monitor import Workload
-from hydratron.train.step import Learner
+from hydratron.train.step import TrainStep
 
 log = logging.getLogger(__name__)
 
 FEW_STEPS = 10
 
 
-def introduce(
-    job: Job, parts: Ingredients, layout: Layout, learner: Learner, seq_len: int, ranks: Ranks
+def log_overview(
+    job: TrainingJob, inputs: RunInputs, layout: Layout, learner: TrainStep, seq_len: int, ranks: Ranks
 ) -> None:
-    arch, cfg = parts.model.arch, job.cfg
+    arch, cfg = inputs.model.arch, job.cfg
     log.info("run_dir: %s", job.run_dir)
     log.info(
-        f"{parts.model.config.model_type} with {parameter_count(arch):,} parameters, "
+        f"{inputs.model.config.model_type} with {parameter_count(arch):,} parameters, "
         f"vocabulary {arch.vocab:,}; {cfg.optim.kind}, {learner.precision} on {ranks.device.type}, {layout}\n"
         f"{cfg.trainer.steps:,} steps of {cfg.trainer.global_batch} rows of {seq_len} tokens, "
         f"{learner.micro_batch} rows at a time"
     )
-    if unused := dropout_fields(parts.model.config):
+    if unused := dropout_fields(inputs.model.config):
         log.info("training without dropout, which would depend on the layout (%s)", ", ".join(unused))
     if cfg.trainer.epochs and cfg.trainer.steps < FEW_STEPS:
         log.warning(
@@ -42,7 +42,7 @@ def introduce(
         log.warning(f"optim.warmup={cfg.optim.warmup:g} outlasts the run, which never reaches optim.lr")
 
 
-def workload(cfg: Config, parts: Ingredients, seq_len: int, precision: str, device: torch.device) -> Workload:
+def workload(cfg: Config, inputs: RunInputs, seq_len: int, precision: str, device: torch.device) -> Workload:
     gpu = find_gpu(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
     peak = None if gpu is None else gpu.bf16_tflops if precision == "bf16" else gpu.fp32_tflops
-    return Workload(cfg.trainer.global_batch * seq_len, parts.model.arch.flops_per_token(seq_len), peak)
+    return Workload(cfg.trainer.global_batch * seq_len, inputs.model.arch.flops_per_token(seq_len), peak)

@@ -23,12 +23,12 @@ from hydratron.metrics.clocks import CudaClock, HostClock
 from hydratron.metrics.timers import Timers
 from hydratron.run.checkpoints import MODEL_FILES
 from hydratron.run.folder import RunFolder
-from hydratron.run.job import Job, Outcome
+from hydratron.run.job import Outcome, TrainingJob
 from hydratron.run.resume import recalling_last_start
 from hydratron.run.stopping import StopRequest
 from hydratron.train.logs import logging_as
 from hydratron.train.monitor import Monitor
-from hydratron.train.overview import introduce, workload
+from hydratron.train.overview import log_overview, workload
 from hydratron.train.start import (
     Start,
     already_done,
@@ -38,8 +38,8 @@ from hydratron.train.start import (
     read_validation,
     set_weights,
 )
-from hydratron.train.step import Learner
-from hydratron.train.trainer import Loop, count_saves
+from hydratron.train.step import TrainStep
+from hydratron.train.trainer import Trainer, count_saves
 from hydratron.train.watchdog import watchdog
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ MEMORY_FIX = (
 )
 
 
-def train(job: Job, ranks: Ranks, stop: StopRequest) -> Outcome:
+def train(job: TrainingJob, ranks: Ranks, stop: StopRequest) -> Outcome:
     # Ranks that were started from outside each made up their own default folder.
     job = replace(job, run_dir=ranks.from_first(lambda: job.run_dir))
     with ExitStack() as stack:
@@ -71,39 +71,39 @@ def train(job: Job, ranks: Ranks, stop: StopRequest) -> Outcome:
             raise
 
 
-def _build(start: Start, ranks: Ranks, stop: StopRequest, open_log: Callable[[Path], None]) -> Loop:
-    job, cfg, parts, corpus = start.job, start.job.cfg, start.parts, start.corpus
-    layout = choose_layout(cfg, parts.model.shape, ranks.world, corpus.seq_len)
+def _build(start: Start, ranks: Ranks, stop: StopRequest, open_log: Callable[[Path], None]) -> Trainer:
+    job, cfg, inputs, corpus = start.job, start.job.cfg, start.inputs, start.corpus
+    layout = choose_layout(cfg, inputs.model.shape, ranks.world, corpus.seq_len)
     split_into_groups(layout, ranks)
     place = mpu.get_data_parallel_rank(), layout.dp
     stream, validation = open_stream(start, *place), read_validation(start, *place)
     clock = CudaClock() if ranks.device.type == "cuda" else HostClock()
     timers = Timers(cfg.timers.level, clock, sections=cfg.timers.sections and ranks.rank == 0)
-    learner = Learner(
-        cfg.with_trainer(precision=start.precision), parts.model, layout, corpus.seq_len, ranks, timers
+    learner = TrainStep(
+        cfg.with_trainer(precision=start.precision), inputs.model, layout, corpus.seq_len, ranks, timers
     )
-    introduce(job, parts, layout, learner, corpus.seq_len, ranks)
+    log_overview(job, inputs, layout, learner, corpus.seq_len, ranks)
     set_weights(start, learner.optimizer, ranks)
     files = {}
     if ranks.rank == 0:
         # A checkpoint's files also know the stop tokens of conversations that are now paused.
-        source = start.checkpoint / MODEL_FILES if start.checkpoint else parts.source
-        files = model_files(parts.model.config, parts.tokenizer, source, corpus.stop_tokens)
+        source = start.checkpoint / MODEL_FILES if start.checkpoint else inputs.source
+        files = model_files(inputs.model.config, inputs.tokenizer, source, corpus.stop_tokens)
 
     folder, progress, run_id = RunFolder(job.run_dir), start.progress, start.record["id"]
     retention = Retention(folder.checkpoints, run_id, cfg.checkpoint.keep, "checkpoint.keep" in job.typed)
-    saver = Saver(retention, ranks, learner.optimizer.slots, parts.model.arch, files)
+    saver = Saver(retention, ranks, learner.optimizer.slots, inputs.model.arch, files)
     saver.check_room(count_saves(cfg, progress.step), with_optimizer=cfg.trainer.steps > 0)
     progress.elapsed_seconds = ranks.from_first(lambda: claim_folder(start, stream))
     open_log(folder.log)
-    work = workload(cfg, parts, corpus.seq_len, learner.precision, ranks.device)
+    work = workload(cfg, inputs, corpus.seq_len, learner.precision, ranks.device)
     monitor = Monitor(job, run_id, ranks, timers, work, progress)
-    fixed = {"run_id": run_id, "config": cfg.stored(), "model": parts.model.identity()}
+    fixed = {"run_id": run_id, "config": cfg.stored(), "model": inputs.model.identity()}
     fixed["precision"] = learner.precision
-    return Loop(job, ranks, timers, stream, validation, learner, saver, monitor, progress, stop, fixed)
+    return Trainer(job, ranks, timers, stream, validation, learner, saver, monitor, progress, stop, fixed)
 
 
-def _fit(loop: Loop) -> Outcome:
+def _fit(loop: Trainer) -> Outcome:
     loop.stop.waits_for_step = True
     with watchdog(loop.timers, loop.job.cfg.distributed.timeout, loop.ranks.rank):
         try:

@@ -19,7 +19,7 @@ from hydratron.model.weights import WEIGHT_FILES, pretrained_weights, random_wei
 from hydratron.optim.optimizer import Optimizer
 from hydratron.run import checkpoints
 from hydratron.run.folder import RunFolder
-from hydratron.run.job import Job, Outcome
+from hydratron.run.job import Outcome, TrainingJob
 from hydratron.run.resume import (
     amendments,
     check_continuation,
@@ -29,7 +29,7 @@ from hydratron.run.resume import (
     unused_changes,
 )
 from hydratron.train.divergence import check_result
-from hydratron.train.inputs import Ingredients, gather_ingredients, model_folder
+from hydratron.train.inputs import RunInputs, find_inputs, model_folder
 from hydratron.train.legacy import NOTICE, legacy_sibling, with_legacy_evaluation
 from hydratron.train.monitor import Progress
 from hydratron.waiting import announced
@@ -39,8 +39,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Start:
-    job: Job  # with trainer.epochs turned into steps
-    parts: Ingredients
+    job: TrainingJob  # with trainer.epochs turned into steps
+    inputs: RunInputs
     corpus: Corpus
     progress: Progress
     record: dict[str, Any]  # run.json
@@ -57,7 +57,7 @@ class Start:
         return amendments([*earlier, {"step": step, "config": self.job.cfg.stored()}])
 
 
-def find_start(job: Job, ranks: Ranks, stack: ExitStack) -> Start:
+def find_start(job: TrainingJob, ranks: Ranks, stack: ExitStack) -> Start:
     cfg, folder = job.cfg, RunFolder(job.run_dir)
     record = ranks.from_first(folder.read_record)
     checkpoint, damaged = newest_sound(folder.checkpoints, ranks)
@@ -67,14 +67,14 @@ def find_start(job: Job, ranks: Ranks, stack: ExitStack) -> Start:
     if precedent and began_as_legacy(precedent["data"]):
         cfg = with_legacy_evaluation(job, precedent)
         log.info(NOTICE)
-    parts = gather_ingredients(cfg, model_folder(cfg, job.run_dir), checkpoint)
-    corpus = stack.enter_context(parts.open_corpus(cfg, precedent.get("data")))
+    inputs = find_inputs(cfg, model_folder(cfg, job.run_dir), checkpoint)
+    corpus = stack.enter_context(inputs.open_corpus(cfg, precedent.get("data")))
     if cfg.trainer.epochs:
         left = cfg.trainer.steps_for(corpus.epoch_rows(), progress.tokens // corpus.seq_len)
         cfg = cfg.with_trainer(steps=progress.step + left)
-    changes = check_continuation(state, cfg, parts.model.identity()) if state else {}
+    changes = check_continuation(state, cfg, inputs.model.identity()) if state else {}
     job, precision = replace(job, cfg=cfg), kept_precision(precedent, cfg)
-    return Start(job, parts, corpus, progress, record, checkpoint, state, precision, changes, damaged)
+    return Start(job, inputs, corpus, progress, record, checkpoint, state, precision, changes, damaged)
 
 
 def already_done(start: Start) -> Outcome | None:
@@ -118,7 +118,7 @@ def read_validation(start: Start, dp_rank: int, dp: int) -> list[Batch]:
 
 
 def set_weights(start: Start, optimizer: Optimizer, ranks: Ranks) -> None:
-    cfg, model = start.job.cfg, start.parts.model
+    cfg, model = start.job.cfg, start.inputs.model
     if start.checkpoint:
         load(start.checkpoint, optimizer.slots, with_moments=start.progress.step > 0)
         optimizer.guard.load_state_dict(start.state["guard"])
@@ -151,7 +151,7 @@ def claim_folder(start: Start, stream: Stream) -> float:
     return max(start.progress.elapsed_seconds, last_row["perf/elapsed"] if last_row else 0.0)
 
 
-def check_parent(folder: Path, state: dict[str, Any], job: Job, identity: dict[str, Any]) -> None:
+def check_parent(folder: Path, state: dict[str, Any], job: TrainingJob, identity: dict[str, Any]) -> None:
     """`checkpoint.init_from` takes the same weights, with another context if the config says so."""
     old, fields, free = state["model"], job.cfg.model.config, []
     if old["rope"] and identity["rope"]:

@@ -30,7 +30,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 LOSS, TOKENS, BALANCE, SQUARED_NORM = range(4)
 
 
-class Learner:
+class TrainStep:
     def __init__(
         self, cfg: Config, model: Description, layout: Layout, seq_len: int, ranks: Ranks, timers: Timers
     ) -> None:
@@ -69,7 +69,7 @@ class Learner:
         )
         register_hooks(self.chunks, self.optimizer.megatron, timers)
         # All ranks that share a batch's rows see them whole, so only one of them counts and hashes them.
-        self.speaks_for_rows = not (
+        self.counts_rows = not (
             mpu.get_tensor_model_parallel_rank()
             or mpu.get_pipeline_model_parallel_rank()
             or mpu.get_context_parallel_rank()
@@ -139,7 +139,7 @@ class Learner:
             micro_batch_size=self.micro_batch,
             forward_only=forward_only,
         )
-        if self.speaks_for_rows:
+        if self.counts_rows:
             sums[TOKENS] = torch.cat([batch.row_weights for batch in micro_batches]).sum(dtype=torch.float64)
         if balances := [loss for batch in micro_batches for loss in batch.balance.values()]:
             sums[BALANCE] = torch.stack(balances).sum(dtype=torch.float64)

@@ -15,24 +15,24 @@ from hydratron.errors import UserError
 from hydratron.metrics.timers import Timers
 from hydratron.optim.schedule import learning_rate
 from hydratron.run.folder import RunFolder
-from hydratron.run.job import Job, Outcome
+from hydratron.run.job import Outcome, TrainingJob
 from hydratron.run.stopping import TIME_LIMIT, StopRequest, reason_name
 from hydratron.system import sync
 from hydratron.train import divergence
 from hydratron.train.monitor import WAIT, Monitor, Progress
-from hydratron.train.step import Learner
+from hydratron.train.step import TrainStep
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Loop:
-    job: Job
+class Trainer:
+    job: TrainingJob
     ranks: Ranks
     timers: Timers
     stream: Stream
     validation: list[Batch]
-    learner: Learner
+    learner: TrainStep
     saver: Saver
     monitor: Monitor
     progress: Progress
@@ -71,7 +71,7 @@ class Loop:
             reason = self._agree_on_stopping()
             self._close_step(
                 values,
-                digest=batch.digest if self.learner.speaks_for_rows else 0,
+                digest=batch.digest if self.learner.counts_rows else 0,
                 logs=evaluates or _due(step, cfg.trainer.log_every),
                 ends=step == last or bool(reason),
             )

@@ -7,7 +7,7 @@ from hydratron.data import describe
 from hydratron.errors import UserError
 from hydratron.run.checkpoints import list_checkpoints
 from hydratron.run.folder import RunFolder
-from hydratron.train.inputs import gather_ingredients, model_folder
+from hydratron.train.inputs import find_inputs, model_folder
 
 PREVIEW = 300
 
@@ -22,12 +22,12 @@ def run(run_dir: Path, step: int, full: bool) -> None:
     if not start["step"] < step <= cfg.trainer.steps:
         raise UserError(f"this run has the steps {starts[0]['step'] + 1} to {cfg.trainer.steps}, not {step}")
     newest = next(iter(list_checkpoints(folder.checkpoints)), None)
-    parts = gather_ingredients(cfg, model_folder(cfg, run_dir), newest)
-    with parts.open_corpus(cfg, start["data"]) as corpus:
+    inputs = find_inputs(cfg, model_folder(cfg, run_dir), newest)
+    with inputs.open_corpus(cfg, start["data"]) as corpus:
         stream = corpus.stream(cfg.trainer.global_batch)
         stream.load_state_dict(start["data"])
         stream.skip(step - 1 - start["step"])
-        for sample in describe(stream, parts.tokenizer):
+        for sample in describe(stream, inputs.tokenizer):
             source = f" [{sample.source}]" if cfg.data.kind == "blend" else ""
             if not sample.conversations:
                 print(f"sample {sample.index}{source}: {'; '.join(map(str, sample.origins))}")
@@ -37,7 +37,7 @@ def run(run_dir: Path, step: int, full: bool) -> None:
             for origin, stretches in zip(sample.origins, sample.conversations, strict=True):
                 print(f"  {origin}")
                 for supervised, tokens in stretches:
-                    text = _shown(parts.tokenizer.decode(tokens), full)
+                    text = _shown(inputs.tokenizer.decode(tokens), full)
                     print(f"    {'supervised' if supervised else 'context':<10} {len(tokens):>5}  {text}")
 
 

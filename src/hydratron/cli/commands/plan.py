@@ -8,7 +8,7 @@ import torch
 from omegaconf import DictConfig
 
 from hydratron.cli.app import clean_errors, run_hydra
-from hydratron.cli.commands.plan_inputs import Inputs, read_inputs
+from hydratron.cli.commands.plan_inputs import PlanInputs, read_inputs
 from hydratron.config.layout import Layout, choose_layout
 from hydratron.engine.devices import choose_precision
 from hydratron.errors import UserError
@@ -73,7 +73,7 @@ def plan(composed: DictConfig, flags: argparse.Namespace) -> None:
         _print_options(job, footprint, cluster, f"{world} x {flags.gpu}", flags.top or 5)
 
 
-def _print_size(job: Inputs) -> None:
+def _print_size(job: PlanInputs) -> None:
     arch, batch = job.model.arch, job.cfg.trainer.global_batch
     parameters, flops = parameter_count(arch), arch.flops_per_token(job.seq_len)
     print(f"parameters  {parameters:,} ({job.model.config.model_type}, vocabulary {arch.vocab:,})")
@@ -89,7 +89,7 @@ def _print_size(job: Inputs) -> None:
         print(f"Assumed: {assumption}.")
 
 
-def _print_memory(job: Inputs, layout: Layout, footprint: Footprint, gpu: Gpu | None) -> None:
+def _print_memory(job: PlanInputs, layout: Layout, footprint: Footprint, gpu: Gpu | None) -> None:
     arch, trainer = job.model.arch, job.cfg.trainer
     gpu_bytes = int(gpu.memory_gb * 1e9) if gpu else None
     size = trainer.micro_batch or choose_micro_batch(arch, layout, footprint, trainer.global_batch, gpu_bytes)
@@ -107,7 +107,7 @@ def _print_memory(job: Inputs, layout: Layout, footprint: Footprint, gpu: Gpu | 
     print(f"{peak}.")
 
 
-def _print_options(job: Inputs, footprint: Footprint, cluster: Cluster, name: str, top: int) -> None:
+def _print_options(job: PlanInputs, footprint: Footprint, cluster: Cluster, name: str, top: int) -> None:
     batch = job.cfg.trainer.global_batch
     options = ranked_options(job.model.arch, job.model.shape, footprint, batch, cluster)
     if not options:

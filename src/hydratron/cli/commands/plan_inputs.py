@@ -11,13 +11,13 @@ from hydratron.data import needs_tokenizer
 from hydratron.data.corpus import DEFAULT_SEQ_LEN
 from hydratron.errors import UserError
 from hydratron.model.description import Description
-from hydratron.train.inputs import Ingredients, gather_ingredients, model_folder
+from hydratron.train.inputs import RunInputs, find_inputs, model_folder
 
 NO_PATH = "(not given)"
 
 
 @dataclass(frozen=True)
-class Inputs:
+class PlanInputs:
     cfg: Config
     model: Description
     seq_len: int
@@ -25,32 +25,32 @@ class Inputs:
     assumptions: list[str]
 
 
-def read_inputs(composed: DictConfig) -> Inputs:
+def read_inputs(composed: DictConfig) -> PlanInputs:
     has_data = composed.data.kind in ("demo", "blend") or composed.data.path is not None
     if not has_data:
         composed.data.path = NO_PATH
     cfg = validate(composed)
-    parts, assumptions = _ingredients(cfg, has_data)
+    inputs, assumptions = _inputs(cfg, has_data)
     seq_len, epochs = cfg.data.seq_len, cfg.trainer.epochs
     steps = None if epochs else cfg.trainer.steps
     # Opening a corpus can convert shards, so it stays closed where the config says enough.
-    if (epochs or not seq_len) and has_data and (parts.tokenizer or not needs_tokenizer(cfg.data)):
-        with parts.open_corpus(cfg) as corpus:
+    if (epochs or not seq_len) and has_data and (inputs.tokenizer or not needs_tokenizer(cfg.data)):
+        with inputs.open_corpus(cfg) as corpus:
             seq_len = corpus.seq_len
             steps = cfg.trainer.steps_for(corpus.epoch_rows()) if epochs else steps
     if not seq_len:
         seq_len = DEFAULT_SEQ_LEN
         assumptions.append(f"rows of {seq_len:,} tokens, as data.seq_len is unset and the data was not read")
-    parts.check_length(seq_len)
-    return Inputs(cfg, parts.model, seq_len, steps, assumptions)
+    inputs.check_length(seq_len)
+    return PlanInputs(cfg, inputs.model, seq_len, steps, assumptions)
 
 
-def _ingredients(cfg: Config, has_data: bool) -> tuple[Ingredients, list[str]]:
+def _inputs(cfg: Config, has_data: bool) -> tuple[RunInputs, list[str]]:
     source, reason = model_folder(cfg), "without data.path no tokenizer is loaded"
     if has_data:
         presets_own = source is None and cfg.data.tokenizer is None and needs_tokenizer(cfg.data)
         try:
-            return gather_ingredients(cfg, source), []
+            return find_inputs(cfg, source), []
         except UserError:
             if not presets_own:
                 raise
@@ -59,6 +59,6 @@ def _ingredients(cfg: Config, has_data: bool) -> tuple[Ingredients, list[str]]:
     shards = DataConfig(
         kind="tokens", path=NO_PATH, tokenizer=cfg.data.tokenizer, cache_dir=cfg.data.cache_dir
     )
-    parts = gather_ingredients(cfg.model_copy(update={"data": shards}), source)
-    certain = source or parts.tokenizer or cfg.model.vocab_size
-    return parts, [] if certain else [f"the preset's own vocabulary, as {reason}"]
+    inputs = find_inputs(cfg.model_copy(update={"data": shards}), source)
+    certain = source or inputs.tokenizer or cfg.model.vocab_size
+    return inputs, [] if certain else [f"the preset's own vocabulary, as {reason}"]

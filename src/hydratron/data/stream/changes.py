@@ -18,7 +18,7 @@ RESUME_FIX = "Restore that to continue this run, or start a new one in another r
 _PROBED = 32  # how many shards a state takes samples of, on either side of its position
 
 
-class Progress(NamedTuple):
+class Consumed(NamedTuple):
     entries: list[Entry]  # of the window that is being read
     coming: list[Shard]  # in this epoch, from that window on
     used: list[Shard]  # ever trained on
@@ -52,7 +52,7 @@ class Fingerprint:
             "too_long": source.too_long,
         }
 
-    def of_content(self, progress: Progress) -> dict[str, str | None]:
+    def of_content(self, progress: Consumed) -> dict[str, str | None]:
         """Samples and the window's tokens give away a change that kept the size."""
         own_files = [shard for shard in self._source.validation if shard.part is None]
         digests = self._probe(own_files[:_PROBED])
@@ -84,7 +84,7 @@ class Fingerprint:
             if now[name] != saved[name]:
                 raise self._refusal(cause)
 
-    def check_content(self, saved: dict[str, Any], progress: Progress, exact: bool) -> None:
+    def check_content(self, saved: dict[str, Any], progress: Consumed, exact: bool) -> None:
         """A file that was never trained on may change: that is how a bad one is repaired."""
         now: dict[str, Any] = self.of_settings | self.of_content(progress)
 

@@ -16,7 +16,7 @@ from hydratron.data.cache.storage import key_of
 from hydratron.data.chat.packing import Packing
 from hydratron.data.shard import Shard
 from hydratron.data.source import Source
-from hydratron.data.stream.changes import Fingerprint, Progress
+from hydratron.data.stream.changes import Consumed, Fingerprint
 from hydratron.data.stream.window import Cutting, Window, open_window
 from hydratron.errors import UserError
 
@@ -96,10 +96,10 @@ class Cursor:
                 if self.shard >= len(self.source.train):
                     self.epoch, self.shard, self.borrowed = self.epoch + 1, 0, 0
 
-    def _progress(self) -> Progress:
+    def _progress(self) -> Consumed:
         order = self._order(self.epoch)
         entries = self._open().entries if self.row or self.source.chat else []
-        return Progress(entries, order[self.shard :], order if self.epoch else order[: self._reach])
+        return Consumed(entries, order[self.shard :], order if self.epoch else order[: self._reach])
 
     def state_dict(self) -> dict[str, Any]:
         position = {name: getattr(self, name) for name in _POSITION} | {"reach": self._reach}
