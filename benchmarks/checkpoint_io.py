@@ -17,18 +17,19 @@ from megatron.core import dist_checkpointing
 from torch.distributed.checkpoint import FileSystemReader
 
 from benchmarks.running import print_header, print_row, with_spread
-from hydratron.checkpoint.load import load
 from hydratron.checkpoint.retention import Retention
 from hydratron.checkpoint.save import Saver
+from hydratron.checkpoint.state import TrainState
 from hydratron.config.compose import compose
 from hydratron.config.layout import Layout
 from hydratron.engine.env import init_env
 from hydratron.engine.ranks import joined, split_into_groups
 from hydratron.metrics.timers import Timers
 from hydratron.model.description import describe
-from hydratron.model.weights import random_weights
+from hydratron.model.parallel import ParallelModel
+from hydratron.model.weight_sources import random_weights
+from hydratron.optim.optimizer import Optimizer
 from hydratron.run.checkpoints import find_damage, step_folder
-from hydratron.train.step import TrainStep
 
 REPEATS = 5
 
@@ -60,8 +61,8 @@ def evict(folder):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def measure_saving(root, ranks, slots, arch):
-    saver, stalls = Saver(Retention(root, "benchmark", 1), ranks, slots, arch, {}), []
+def measure_saving(root, state):
+    saver, stalls = Saver(Retention(root, "benchmark", 1), state, {}), []
     saver.reserve()
     saver.wait()  # the steps before a first checkpoint
     for step in range(1, REPEATS + 2):
@@ -69,15 +70,17 @@ def measure_saving(root, ranks, slots, arch):
             timed(saver.begin, step, True) + timed(saver.commit, {"step": step, "run_id": "benchmark"})
         )
         saver.wait()
-    tensors = [tensor for slot in slots for tensor in (slot.main, *slot.moments.values())]
+    tensors = [
+        tensor for shard in state.weights.shards for tensor in (shard.precise, *shard.moments.values())
+    ]
     stock = []
     for _ in range(REPEATS):
-        state = {
+        sharded = {
             str(n): dist_checkpointing.ShardedTensor.from_rank_offsets(str(n), t)
             for n, t in enumerate(tensors)
         }
         with tempfile.TemporaryDirectory(dir=root) as folder:
-            stock.append(timed(dist_checkpointing.save, state, folder))
+            stock.append(timed(dist_checkpointing.save, sharded, folder))
     print_header("saving", "seconds that training waits", "share of Megatron's")
     for name, seconds in (
         ("Megatron, synchronous", stock),
@@ -90,7 +93,7 @@ def measure_saving(root, ranks, slots, arch):
     return step_folder(root, REPEATS + 1)
 
 
-def measure_loading(folder, slots):
+def measure_loading(folder, state):
     ours = FileSystemReader.read_data
 
     def read(method):
@@ -103,7 +106,7 @@ def measure_loading(folder, slots):
             return future
 
         FileSystemReader.read_data = read_data
-        load(folder, slots, with_moments=True)
+        state.load(folder, {"step": 1, "guard": state.optimizer.guard.state_dict()})
         return sum(seconds)
 
     actions = {
@@ -134,13 +137,13 @@ def main():
     model = describe(cfg.model, None)
     with joined(600) as ranks, tempfile.TemporaryDirectory(dir=args.folder) as scratch:
         split_into_groups(Layout(), ranks)
-        optimizer = TrainStep(cfg, model, Layout(), 128, ranks, Timers()).optimizer
-        optimizer.fill(random_weights(model.arch, 0))
-        for slot in optimizer.slots:
-            for moment in slot.moments.values():
-                moment.copy_(slot.main)  # not zeros, which a disk may store for free
-        folder = measure_saving(Path(scratch, "checkpoints"), ranks, optimizer.slots, model.arch)
-        measure_loading(folder, optimizer.slots)
+        built = ParallelModel(cfg, model, Layout(), 128, ranks, Timers())
+        state = TrainState(built.weights, Optimizer(cfg.optim, built, None), {}, Layout(), ranks)
+        built.weights.fill(random_weights(model.arch, 0))
+        for shard in built.weights.shards:
+            for moment in shard.moments.values():
+                moment.copy_(shard.precise)  # not zeros, which a disk may store for free
+        measure_loading(measure_saving(Path(scratch, "checkpoints"), state), state)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
-# Every key and its default: `python train.py --cfg job`. What they mean: docs/configuration.md.
+# `python train.py --help` lists every key with its default and meaning.
 defaults:
   - schema
   - _self_
   - optim: adamw
   - model: tiny
   - data: demo
+  - objective: lm
   - distributed: default
   - timers: phases
   # Hydratron writes train.log and .hydra/ itself, once it has accepted the job.
@@ -28,10 +29,18 @@ hydra:
       _target_: hydratron.sweeps.supervisor.BeginSweep
   help:
     app_name: Hydratron
-    header: |
+    template: |
       Hydratron trains language models on Megatron-Core.
 
         python train.py +experiment=NAME [key=value ...]
         python train.py -m +experiment=NAME optim.lr=1e-3,3e-3
 
       Once it is installed, `hydratron train` does the same from any folder.
+      `--cfg job` prints the config that a command composes, and `--hydra-help` lists Hydra's flags.
+
+      == Groups (group=choice) ==
+
+      $APP_CONFIG_GROUPS
+      == Keys, with the defaults that groups and experiments start from ==
+
+      ${keys_help:}

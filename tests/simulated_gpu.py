@@ -188,11 +188,12 @@ def strict(method):
 
 
 def install(may_wait=False):
+    from hydratron.model.parallel import ParallelModel
     from hydratron.train.step import TrainStep
 
     patch_tensors()
     patch_cuda()
     patch_groups()
     if not may_wait:
-        TrainStep.prepare, TrainStep.train_step = strict(TrainStep.prepare), strict(TrainStep.train_step)
+        ParallelModel.split, TrainStep.run = strict(ParallelModel.split), strict(TrainStep.run)
     Rules().__enter__()

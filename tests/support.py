@@ -59,6 +59,26 @@ def train(run_dir, *overrides):
     return read_metrics(run_dir)
 
 
+def build_step(cfg, seq_len, ranks, layout=None):
+    """The recipe's model, loss and optimizer, in a process whose groups exist."""
+    from hydratron.config.layout import Layout
+    from hydratron.engine.hooks import register_hooks
+    from hydratron.metrics.timers import Timers
+    from hydratron.model.description import customised, describe
+    from hydratron.model.parallel import ParallelModel
+    from hydratron.model.weight_sources import random_weights
+    from hydratron.objectives.loss import Loss
+    from hydratron.optim.optimizer import Optimizer
+    from hydratron.train.step import TrainStep
+
+    described, timers = customised(describe(cfg.model, None, cfg.model.vocab_size), cfg.model), Timers()
+    model = ParallelModel(cfg, described, layout or Layout(), seq_len, ranks, timers)
+    optimizer = Optimizer(cfg.optim, model, None)
+    register_hooks(model.chunks, optimizer.megatron, timers)
+    model.weights.fill(random_weights(described.arch, 0))
+    return TrainStep(cfg.optim, model, Loss(cfg.objective, model, timers), optimizer, timers)
+
+
 def read_metrics(run_dir, name="metrics.jsonl"):
     path = Path(run_dir, name)
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []

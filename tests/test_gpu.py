@@ -40,7 +40,7 @@ def test_compiled_kernels_give_the_same_numbers(small, tmp_path):
 
 @pytest.mark.parametrize("settings", ["optim=adamw", "optim=muon distributed.zero=true", "model=moe"])
 def test_a_step_never_waits_for_the_gpu(settings, small, tmp_path, monkeypatch):
-    real_step, steps = TrainStep.train_step, []
+    real_step, steps = TrainStep.run, []
 
     def strict_step(*arguments):
         steps.append(1)
@@ -51,7 +51,7 @@ def test_a_step_never_waits_for_the_gpu(settings, small, tmp_path, monkeypatch):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(TrainStep, "train_step", strict_step)
+    monkeypatch.setattr(TrainStep, "run", strict_step)
     row = train(tmp_path, *small, ONE, "trainer.precision=auto", *settings.split())[-1]
     assert all(row[f"time/{phase}"] > 0 for phase in ("forward", "backward", "optimizer"))
     assert sum(row[f"time/{phase}"] for phase in (*PHASES, "other")) == pytest.approx(row["time/step"])

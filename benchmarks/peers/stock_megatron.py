@@ -25,20 +25,21 @@ from hydratron.engine import cpu
 def build_model(arch, device, dtype=torch.float32):
     if device.type == "cpu":  # from 0.21 its rotary cache builds a CUDA device
         rotary_pos_embedding.torch = cpu._StandIn(rotary_pos_embedding.torch, device=lambda *_: device)
-    experts = {}
-    if arch.experts:
-        experts = {"num_moe_experts": arch.experts, "moe_router_topk": arch.top_k, "moe_grouped_gemm": False}
+    norm, attention, _, mlp = arch.layers[0]
+    experts, count = {}, getattr(mlp, "count", None)
+    if count:
+        experts = {"num_moe_experts": count, "moe_router_topk": mlp.top_k, "moe_grouped_gemm": False}
         experts["moe_token_dispatcher_type"] = "allgather"
         vars(moe_utils).setdefault("te_general_gemm", None)  # 0.16 forgets it without Transformer Engine
     config = TransformerConfig(
-        num_layers=arch.layers,
+        num_layers=len(arch.layers),
         hidden_size=arch.hidden,
-        ffn_hidden_size=arch.ffn,
-        num_attention_heads=arch.heads,
-        num_query_groups=arch.kv_heads,
-        kv_channels=arch.head_dim,
+        ffn_hidden_size=mlp.width,
+        num_attention_heads=attention.heads,
+        num_query_groups=attention.kv_heads,
+        kv_channels=attention.head_dim,
         normalization="RMSNorm",
-        layernorm_epsilon=arch.norm_eps,
+        layernorm_epsilon=norm.eps,
         gated_linear_unit=True,
         activation_func=F.silu,
         add_bias_linear=False,
@@ -51,9 +52,7 @@ def build_model(arch, device, dtype=torch.float32):
         finalize_model_grads_func=finalize_model_grads,
         **experts,
     )
-    spec = get_gpt_layer_local_spec(
-        num_experts=arch.experts or None, moe_grouped_gemm=False, normalization="RMSNorm"
-    )
+    spec = get_gpt_layer_local_spec(num_experts=count, moe_grouped_gemm=False, normalization="RMSNorm")
     with cpu.constructing():
         model = GPTModel(
             config=config,

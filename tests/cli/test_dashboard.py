@@ -26,10 +26,10 @@ def rank_with_a_known_peak(job, stop, store):
 
     init_env()
 
-    from hydratron.train import recipe
+    from hydratron.train import trainer
 
-    real = recipe.workload
-    recipe.workload = lambda *values, **named: replace(real(*values, **named), peak_tflops=1.0)
+    real = trainer.workload
+    trainer.workload = lambda *values, **named: replace(real(*values, **named), peak_tflops=1.0)
     return run_rank(job, stop, store)
 
 

@@ -39,6 +39,7 @@ CASES = {
         f"untied {BF16} {MUON}",
         f"qwen3 {BF16}",
         "mistral",
+        f"untied {BF16} model.freeze=[*.self_attn.o_proj,lm_head]",
         "gpt2",
         f"moe {MUON}",
         f"moe {BF16}",
@@ -67,13 +68,13 @@ class Saved:
         self.live[self.key] -= 1
 
 
-def measure_step(learner, rows):
+def measure_step(step, rows):
     import numpy as np
     import torch
 
     from hydratron.data import Batch
 
-    params = [param for chunk in learner.chunks for param in chunk.parameters()]
+    params = [param for chunk in step.model.chunks for param in chunk.parameters()]
     weights = {param.untyped_storage().data_ptr() for param in params}
     live, peak = Counter(), Counter()
 
@@ -83,13 +84,13 @@ def measure_step(learner, rows):
     ids = np.random.default_rng(0).integers(1, 257, (rows, SEQ_LEN + 1))
     batch = Batch(tokens=ids[:, :-1], labels=ids[:, 1:], digest=0)
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: getattr(saved, "tensor", saved)):
-        learner.train_step(learner.prepare(batch), 1e-3)
-    slots = learner.optimizer.slots
-    state = [moment for slot in slots for moment in slot.moments.values()]
-    state += [slot.main for slot in slots if slot.has_master]
+        step.run(step.model.split(batch), 1, 10)
+    shards = list(step.model.weights.trainable())
+    state = [moment for shard in shards for moment in shard.moments.values()]
+    state += [shard.master for shard in shards if shard.master is not None]
     return {
         "weights": sum(param.nbytes for param in params),
-        "gradients": sum(param.main_grad.nbytes for param in params),
+        "gradients": sum(param.main_grad.nbytes for param in params if param.requires_grad),
         "optimizer": sum(tensor.nbytes for tensor in state),
         "activations": peak["bytes"],
     }
@@ -103,9 +104,6 @@ def measure_rank(configs, stop, store):
     import torch
 
     from hydratron.engine.ranks import joined, split_into_groups
-    from hydratron.metrics.timers import Timers
-    from hydratron.model.weights import random_weights
-    from hydratron.train.step import TrainStep
 
     results = []
     with joined(60, store) as ranks:
@@ -115,9 +113,8 @@ def measure_rank(configs, stop, store):
             layout = choose_layout(cfg, model.shape, ranks.world, SEQ_LEN)
             if not results:
                 split_into_groups(layout, ranks)
-            learner = TrainStep(cfg, model, layout, SEQ_LEN, ranks, Timers())
-            learner.optimizer.fill(random_weights(model.arch, 0))
-            results.append((model.arch, layout, measure_step(learner, BATCH // layout.dp)))
+            step = support.build_step(cfg, SEQ_LEN, ranks, layout)
+            results.append((step.model.weights.arch, layout, measure_step(step, BATCH // layout.dp)))
     return results
 
 
@@ -131,8 +128,7 @@ def test_state_is_exact_and_activations_are_within_15_percent(ranks):
 
     for case, cfg, results in zip(CASES[ranks], configs, zip(*by_rank, strict=True), strict=True):
         (arch, layout, _), trainer = results[0], cfg.trainer
-        bf16, muon = trainer.precision == "bf16", cfg.optim.kind == "muon"
-        footprint = Footprint(SEQ_LEN, bf16, cfg.distributed.zero, muon, trainer.recompute)
+        footprint = Footprint.of(cfg, SEQ_LEN, trainer.precision)
         size = layout.world // layout.pp
         for stage, planned in enumerate(
             stage_memory(arch, layout, footprint, BATCH, trainer.micro_batch, "cpu")
@@ -214,7 +210,7 @@ def test_refusals(plan, arguments, message):
 
 @pytest.fixture(scope="module")
 def llama3():
-    return describe(compose(["model=llama3_8b"]).model, None), Footprint(8192, True, True, False, False)
+    return describe(compose(["model=llama3_8b"]).model, None), Footprint(8192, True, True, "adamw", False)
 
 
 def test_the_ranking_follows_common_practice(llama3):

@@ -4,7 +4,8 @@ import pytest
 import yaml
 
 import hydratron
-from hydratron.config.data import DataConfig, redact
+from hydratron.config.data import DataConfig
+from hydratron.config.redaction import redact
 from hydratron.data import needs_tokenizer
 
 WEB = {"kind": "text", "path": "web"}

@@ -14,9 +14,7 @@ from hydratron.engine.env import init_env
 from hydratron.engine.ranks import joined, split_into_groups
 from hydratron.errors import UserError
 from hydratron.metrics.timers import Timers
-from hydratron.model.description import describe
-from hydratron.train.step import TrainStep
-from tests.support import SMALL_MODEL, assert_same_numbers, layout, train
+from tests.support import QUIET, SMALL_MODEL, assert_same_numbers, build_step, layout, train
 
 
 @pytest.fixture
@@ -25,11 +23,10 @@ def build():
     with joined(60) as ranks:
         split_into_groups(Layout(), ranks)
 
-        def learner(settings):
-            cfg = compose([*SMALL_MODEL, *layout(settings)])
-            return TrainStep(cfg, describe(cfg.model, None), Layout(), 16, ranks, Timers())
+        def step(settings):
+            return build_step(compose([*SMALL_MODEL, *QUIET, *layout(settings)]), 16, ranks)
 
-        yield learner
+        yield step
 
 
 def callbacks(config):
@@ -37,18 +34,18 @@ def callbacks(config):
 
 
 def test_without_overlap_only_scaling_finalising_and_timers_are_set(build):
-    learner, timers = build("zero=true"), Timers()
-    hooks.register_hooks(learner.chunks, learner.optimizer.megatron, timers)
-    config = learner.chunks[0].config
+    step, timers = build("zero=true"), Timers()
+    hooks.register_hooks(step.model.chunks, step.optimizer.megatron, timers)
+    config = step.model.chunks[0].config
     assert callbacks(config) == (None, None, None)
-    assert config.grad_scale_func == learner.optimizer.megatron.scale_loss
+    assert config.grad_scale_func == step.optimizer.megatron.scale_loss
     assert config.finalize_model_grads_func is hooks.finalize_summed_grads
-    assert config.timers is learner.optimizer.megatron.config.timers is timers
+    assert config.timers is step.optimizer.megatron.config.timers is timers
 
 
 def test_settings_come_from_the_configs_and_registering_twice_is_harmless(build):
-    learner = build("zero=true overlap=true")
-    (chunk,), optimizer = learner.chunks, learner.optimizer.megatron
+    step = build("zero=true overlap=true")
+    (chunk,), optimizer = step.model.chunks, step.optimizer.megatron
     assert callbacks(chunk.config) == (chunk.no_sync, chunk.start_grad_sync, None)
     chunk.ddp_config.align_param_gather = True
     optimizer.config.align_grad_reduce = False  # as in a release that keeps it there
@@ -59,7 +56,7 @@ def test_settings_come_from_the_configs_and_registering_twice_is_harmless(build)
 
 def test_several_chunks_each_get_lists(build):
     first, second = build("overlap=true"), build("overlap=true")
-    chunks = first.chunks + second.chunks
+    chunks = first.model.chunks + second.model.chunks
     hooks.register_hooks(chunks, first.optimizer.megatron)
     expected = [chunk.no_sync for chunk in chunks], [chunk.start_grad_sync for chunk in chunks], None
     assert [callbacks(chunk.config) for chunk in chunks] == [expected] * 2

@@ -14,6 +14,7 @@ from hydratron.config.layout import possible_layouts
 from hydratron.config.schema import ModelConfig
 from hydratron.engine import releases
 from hydratron.model import description
+from hydratron.model.layers.mlp import ACTIVATIONS
 from tests.support import (
     FAMILIES,
     SEQ_LEN,
@@ -78,7 +79,7 @@ def draw_model(rng, model_type):
     """Each size is as likely to be its smallest as anything else."""
     pick = rng.choice
     kv_heads, layers, window = pick([1, 1, 2, 3]), pick([1, 2, 3]), pick([1, 2, 7, SEQ_LEN - 1, SEQ_LEN, 99])
-    heads, activation = kv_heads * pick([1, 2, 3, 4]), pick(description.ACTIVATIONS)
+    heads, activation = kv_heads * pick([1, 2, 3, 4]), pick(ACTIVATIONS)
     fields = {"vocab_size": pick([VOCAB, 320, 513]), "tie_word_embeddings": pick([True, False])}
     fields |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": pick([None, 0, 131, -1])}
     if model_type == "gpt2":

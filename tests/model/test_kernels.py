@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hydratron.model import head as loss
+from hydratron.model import head
 from hydratron.model.kernels import cpu_attention, matmul
 from hydratron.model.kernels.elementwise import Kernels, activate, rms_norm
 from hydratron.model.modules import attention
@@ -102,7 +102,7 @@ def test_both_matrix_libraries_give_the_same_numbers(model, tmp_path, monkeypatc
 
 def test_the_loss_does_not_depend_on_its_chunks(small, tmp_path, monkeypatch):
     expected = train(tmp_path / "whole", *small)
-    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 32 * 320)
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 32 * 320)
     assert_same_numbers(train(tmp_path / "chunked", *small), expected)
 
 

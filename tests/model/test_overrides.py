@@ -56,7 +56,9 @@ def test_a_part_of_rope_parameters_keeps_the_rest(spelling, override, expected, 
     ],
 )
 def test_the_sliding_window_of_a_saved_model_can_be_changed(name, overrides, windows, hf_folder):
-    assert overridden(hf_folder(name), **overrides).windows == windows
+    assert (
+        tuple(layer.attention.window for layer in overridden(hf_folder(name), **overrides).layers) == windows
+    )
 
 
 @pytest.mark.parametrize("field", ["num_experts", "num_local_experts"])

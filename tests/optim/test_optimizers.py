@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 
-from hydratron.config.schema import OptimConfig
+from hydratron.config.optim import OptimConfig
 from hydratron.optim.guard import UpdateGuard
 from hydratron.optim.muon import orthogonalise
-from hydratron.optim.schedule import learning_rate
+from hydratron.optim.schedule import build_schedule
 from tests.support import awkward_model, exported, reference_loss, train
 
 RATE, DECAY, EPS = 0.01, 0.3, 1e-4
@@ -72,12 +72,23 @@ def test_cosine_matches_torch_after_a_linear_warm_up():
         expected += scheduler.get_last_lr()
         optimizer.step()
         scheduler.step()
-    assert [learning_rate(cfg, step, 20) for step in range(1, 21)] == pytest.approx(expected)
+    assert [cfg.lr * build_schedule(cfg)(step, 20) for step in range(1, 21)] == pytest.approx(expected)
 
 
 def test_warm_up_stable_decay():
     cfg = OptimConfig(lr=1.0, schedule="wsd", warmup=0.2, decay=0.4, final_lr_ratio=0.0)
-    assert [learning_rate(cfg, step, 10) for step in range(1, 11)] == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+    assert [cfg.lr * build_schedule(cfg)(step, 10) for step in range(1, 11)] == [
+        0.5,
+        1,
+        1,
+        1,
+        1,
+        1,
+        1,
+        0.75,
+        0.5,
+        0.25,
+    ]
 
 
 def test_the_guard_skips_spikes_until_they_are_the_new_normal():
@@ -87,3 +98,17 @@ def test_the_guard_skips_spikes_until_they_are_the_new_normal():
         skipped.append(int(skip))
     assert skipped == [0, 0, 1, 1, 0, 1, 1, 1, 0, 0, 0]
     assert guard.state_dict().items() >= {"updates": 6, "skipped": 5, "longest_nonfinite_run": 1}.items()
+
+
+@pytest.mark.parametrize("name", ["linear", "constant"])
+def test_linear_and_constant_follow_transformers_one_step_ahead_in_the_warm_up(name):
+    from transformers import get_scheduler
+
+    scheduler = get_scheduler(
+        name + "_with_warmup" * (name == "constant"), torch.optim.SGD([torch.zeros(1)]), 4, 20
+    )
+    theirs = scheduler.lr_lambdas[0]
+    ours = build_schedule(OptimConfig(schedule=name, warmup=4, final_lr_ratio=0))
+    assert [ours(step, 20) for step in range(1, 21)] == pytest.approx(
+        [theirs(n - (n > 4)) for n in range(1, 21)]
+    )

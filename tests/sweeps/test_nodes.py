@@ -6,13 +6,13 @@ from tests import support
 from tests.sweeps.sweeping import quiet
 
 CRASH_ONCE = """
-from hydratron.train import trainer as loop
-real_rate = loop.learning_rate
-def learning_rate(cfg, step, steps):
+from hydratron.train.step import TrainStep
+real_run = TrainStep.run
+def run(self, micro_batches, step, steps):
     if (rank(), step, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (1, 4, "0"):
         os._exit(1)
-    return real_rate(cfg, step, steps)
-loop.learning_rate = learning_rate
+    return real_run(self, micro_batches, step, steps)
+TrainStep.run = run
 """
 
 

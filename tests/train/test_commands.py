@@ -79,7 +79,7 @@ def test_a_delay_shows_in_its_phase_and_names_its_rank(small, tmp_path):
     code = """
 from hydratron.model.gpt import Gpt
 real_forward = Gpt.forward
-Gpt.forward = lambda self, batch: time.sleep(0.5 * rank()) or real_forward(self, batch)
+Gpt.forward = lambda *arguments: time.sleep(0.5 * rank()) or real_forward(*arguments)
 """
     settings = "distributed.nproc=2", "timers=trace", "trainer.steps=3", f"run_dir={tmp_path / 'run'}"
     status, output = command(*QUIET, *small, *settings, script=sabotaged(tmp_path, code))

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from hydratron.errors import UserError
+from hydratron.model.parallel import ParallelModel
 from hydratron.run.stopping import catching_signals
-from hydratron.train.step import TrainStep
 from tests.support import (
     QUIET,
     assert_same_numbers,
@@ -27,13 +27,13 @@ from tests.support import (
 TWO = "distributed.nproc=2"
 # Runs `action(step)` in each rank as a training step begins.
 AT_EACH_STEP = """
-from hydratron.train import step as learner
-real_step, steps = learner.TrainStep.train_step, []
-def train_step(self, *arguments):
+from hydratron.train.step import TrainStep
+real_run, steps = TrainStep.run, []
+def run(self, *arguments):
     steps.append(1)
     action(len(steps))
-    return real_step(self, *arguments)
-learner.TrainStep.train_step = train_step
+    return real_run(self, *arguments)
+TrainStep.run = run
 """
 
 
@@ -229,7 +229,7 @@ real_norm, steps = Optimizer.squared_grad_norm, []
 def squared_grad_norm(self):
     steps.append(1)
     if rank() == 1 and len(steps) == 3:
-        next(slot for slot in self.slots if slot.speaks and slot.stop).grad[0] = float("nan")
+        self._norm_parts[-1][0] = float("nan")
     return real_norm(self)
 Optimizer.squared_grad_norm = squared_grad_norm
 """
@@ -247,14 +247,15 @@ def test_one_ranks_nan_skips_the_update_everywhere(small, tmp_path):
 
 
 def test_several_bad_steps_in_a_row_stop_the_run(small, tmp_path, monkeypatch):
-    real_run, steps = TrainStep._run, []
+    real_run, steps = ParallelModel.run, []
 
     def poisoned(self, *arguments, **options):
         steps.append(1)
-        return real_run(self, *arguments, **options) * (float("inf") if len(steps) in (3, 4) else 1)
+        sums = real_run(self, *arguments, **options)
+        return sums | {"loss": sums["loss"] * (float("inf") if len(steps) in (3, 4) else 1)}
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="not finite 2 times in a row"):
-        patch.setattr(TrainStep, "_run", poisoned)
+        patch.setattr(ParallelModel, "run", poisoned)
         train(tmp_path / "run", *small, "trainer.max_nonfinite=2", "checkpoint.every=2", "checkpoint.keep=1")
     assert [path.name for path in (tmp_path / "run/checkpoints").glob("step_*")] == ["step_00000002"]
     assert_same_numbers(train(tmp_path / "run", *small), train(tmp_path / "whole", *small), tolerance=0)

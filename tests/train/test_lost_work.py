@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hydratron.checkpoint import save
+from hydratron.checkpoint.state import TrainState
 from hydratron.engine.devices import choose_precision
 from hydratron.engine.env import set_variables
 from hydratron.errors import UserError
@@ -94,13 +94,13 @@ def test_checkpoints_that_cannot_be_written_are_refused_before_the_first_step(sm
 
 
 def test_a_fault_in_saving_is_not_blamed_on_the_disk(small, tmp_path, monkeypatch):
-    chunks = save.Saver._chunks
+    chunks = TrainState.tensors
 
     def overlapping(self, with_optimizer):
         first, *rest = chunks(self, with_optimizer)
         return [first, first._replace(offsets=(1, 0), data=first.data[1:]), *rest]
 
-    monkeypatch.setattr(save.Saver, "_chunks", overlapping)
+    monkeypatch.setattr(TrainState, "tensors", overlapping)
     with pytest.raises(RuntimeError, match="could not save"):
         train(tmp_path, *small)
 
@@ -115,8 +115,8 @@ def ruined_at(monkeypatch):
         def update(self, *arguments):
             real(self, *arguments)
             steps.append(1)
-            for slot in self.slots if len(steps) == step else ():
-                slot.main.fill_(torch.inf)
+            for segments in self.rules[0]._groups.values() if len(steps) == step else ():
+                segments[0].weights.fill_(torch.inf)
 
         monkeypatch.setattr(Optimizer, "step", update)
 

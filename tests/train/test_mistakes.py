@@ -10,7 +10,7 @@ import pytest
 from hydratron.checkpoint.export import export
 from hydratron.data import demo
 from hydratron.errors import UserError
-from hydratron.run.checkpoints import find_checkpoint
+from hydratron.run.folder import find_checkpoint
 from tests.support import QUIET, SMALL_MODEL, assert_same_numbers, command, hydratron, read_metrics, train
 
 TEXT = "the value of self is returned by the import of a module. " * 60

@@ -10,6 +10,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import (
+    LoadItemType,
     LoadPlan,
     ReadItem,
     SavePlan,
@@ -19,12 +20,15 @@ from torch.distributed.checkpoint.planner import (
 )
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from hydratron.model.tensors import TensorSpec
+from hydratron.errors import UserError
+from hydratron.model.tensors import LAYERS, TensorSpec
 
 MASTER = "fp32_param"
 
 
 class TensorChunk(NamedTuple):
+    """A rectangle of one of a checkpoint's tensors, and the memory that it is read into or written from."""
+
     key: str
     whole: tuple[int, ...]
     offsets: tuple[int, ...]
@@ -36,16 +40,25 @@ class TensorChunk(NamedTuple):
 
 
 def chunk_of(
-    spec: TensorSpec, state: str | None, index: tuple[int, ...], offsets: tuple[int, ...], data: torch.Tensor
+    spec: TensorSpec, state: str | None, expert: tuple[int, ...], offsets: tuple[int, ...], data: torch.Tensor
 ) -> TensorChunk:
     """A rectangle of one layer's weights, or of one of their optimizer states."""
+    index, stack = stack_place(spec, expert)
     return TensorChunk(
-        state_key(spec, state), spec.stack + spec.shape, index + offsets, data[(None,) * len(index)]
+        state_key(spec, state), stack + spec.shape, index + offsets, data[(None,) * len(index)]
     )
 
 
+def stack_place(spec: TensorSpec, expert: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The index in, and the shape of, the leading axes that a checkpoint adds: layers, then experts."""
+    layer = (spec.layer or 0,) if spec.stacked else ()
+    return layer + expert, tuple(size for size in (spec.stacked, spec.experts) if size)
+
+
 def state_key(spec: TensorSpec, state: str | None) -> str:
-    return f"optimizer.state.{state}.{spec.key}" if state else spec.key
+    """As in Megatron, a tensor that only some layers have has the layer's number in its key."""
+    key = spec.key if spec.stacked else spec.key.replace(LAYERS, f"{LAYERS}{spec.layer}.", 1)
+    return f"optimizer.state.{state}.{key}" if state else key
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
@@ -85,6 +98,13 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
         return self.transform_tensor(read_item, chunk.data)
 
 
+class _BlobPlanner(dcp.DefaultLoadPlanner):
+    content = b""
+
+    def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
+        self.content = value.read()
+
+
 class StoredTensors:
     """Each rank reads for itself, whichever layout wrote the checkpoint."""
 
@@ -98,14 +118,22 @@ class StoredTensors:
         """The state that holds these weights in fp32, where the model's own are bf16."""
         return MASTER if state_key(spec, MASTER) in self._tensors else None
 
+    def read_blob(self, key: str) -> bytes:
+        index, none, planner = MetadataIndex(key), torch.Size([0]), _BlobPlanner()
+        item = ReadItem(LoadItemType.BYTE_IO, index, none, index, none, none)
+        self._reader.read_data(LoadPlan([item]), planner).wait()
+        return planner.content
+
     def read_into(self, chunks: Sequence[TensorChunk]) -> None:
         by_key = defaultdict(list)
         for chunk in chunks:
             by_key[chunk.key].append(chunk)
         items = []
         for key, wanted in by_key.items():
-            if tuple(self._tensors[key].size) != wanted[0].whole:
-                raise ValueError(f"{key} was saved as {self._tensors[key].size}, not {wanted[0].whole}")
+            saved = tuple(self._tensors[key].size) if key in self._tensors else None
+            if saved != wanted[0].whole:
+                found = f"has the shape {saved} for {key}, not {wanted[0].whole}" if saved else f"lacks {key}"
+                raise UserError(f"the checkpoint {found}. Restore the code that it was trained with.")
             items += create_read_items_for_chunk_list(
                 key, self._tensors[key], [each.place for each in wanted]
             )

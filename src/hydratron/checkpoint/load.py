@@ -1,14 +1,18 @@
 """Choose a sound checkpoint, and load it into this rank's parameters and optimizer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from hydratron.checkpoint.chunks import StoredTensors, TensorChunk, chunk_of
 from hydratron.engine.ranks import Ranks
 from hydratron.errors import UserError
-from hydratron.optim.slots import Slot
+from hydratron.model.shards import ParamShard
+from hydratron.model.weights import Weights
+from hydratron.optim.optimizer import Optimizer
 from hydratron.run.checkpoints import find_damage, list_checkpoints, marker
 
 
@@ -32,28 +36,32 @@ def newest_sound(root: Path, ranks: Ranks) -> tuple[Path | None, dict[Path, str]
     return None, damaged
 
 
-def slot_chunks(slot: Slot, state: str | None, flat: Tensor) -> Iterator[TensorChunk]:
+def range_chunks(
+    shard: ParamShard, state: str | None, flat: Tensor, stacked: bool = True
+) -> Iterator[TensorChunk]:
     """`flat` has one value for each element that this rank updates."""
-    for tile in slot.shard.tiles:
-        for part in tile.within(slot.start, slot.stop):
-            yield chunk_of(slot.shard.spec, state, part.place, part.offsets, part.view(flat, slot.start))
+    spec = shard.spec if stacked else replace(shard.spec, stacked=0)
+    for tile in shard.own_tiles():
+        yield chunk_of(spec, state, tile.expert, tile.offsets, tile.view(flat, shard.start))
 
 
-def load(folder: Path, slots: Sequence[Slot], with_moments: bool) -> None:
-    stored = StoredTensors(folder)
+def load_weights(stored: StoredTensors, weights: Weights) -> None:
     chunks: list[TensorChunk] = []
-    for slot in slots:
-        spec, flat = slot.shard.spec, slot.shard.param.detach().view(-1)
-        precise = stored.most_precise(spec)
-        source = None if slot.has_master else precise
-        padding = max((tile.stop for tile in slot.shard.tiles), default=0)  # a vocabulary's is not stored
+    for shard in weights.shards:
+        vars(shard.param).pop("initial", None)
+        spec, flat, precise = shard.spec, shard.flat, stored.most_precise(shard.spec)
+        source = precise if flat.dtype == torch.float32 else None
+        padding = max((tile.stop for tile in shard.tiles), default=0)  # a vocabulary's is not stored
         flat[padding:] = 0
-        slot.main[max(0, padding - slot.start) :] = 0
-        chunks += [
-            chunk_of(spec, source, tile.place, tile.offsets, tile.view(flat)) for tile in slot.shard.tiles
-        ]
-        if slot.has_master:
-            chunks += slot_chunks(slot, precise, slot.main)
-        for name, moment in slot.moments.items() if with_moments else ():
-            chunks += slot_chunks(slot, name, moment)
+        shard.precise[max(0, padding - shard.start) :] = 0
+        chunks += [chunk_of(spec, source, tile.expert, tile.offsets, tile.view(flat)) for tile in shard.tiles]
+        if shard.master is not None:
+            chunks += range_chunks(shard, precise, shard.master)
     stored.read_into(chunks)
+    weights.version += 1
+
+
+def moment_chunks(shards: Iterable[ParamShard], optimizer: Optimizer) -> Iterator[TensorChunk]:
+    for shard in shards:
+        for name, moment in shard.moments.items():
+            yield from range_chunks(shard, name, moment, stacked=optimizer.layers_are_alike)

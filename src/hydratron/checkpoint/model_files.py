@@ -9,32 +9,33 @@ from typing import Any
 
 from hydratron.data.legacy import began_as_legacy
 from hydratron.data.tokenizer import GENERIC_CLASSES
-from hydratron.model.description import UNDECLARED_FIELDS, Description, describe_fields, read_config
+from hydratron.model.description import UNDECLARED_FIELDS, Description, describe_fields
+from hydratron.model.hub import read_config
 from hydratron.run.checkpoints import MODEL_FILES, read_state
 
 log = logging.getLogger(__name__)
 
 
 def model_files(
-    config: Any, tokenizer: Any, source: Path | None, stop_tokens: Sequence[int] = ()
+    hf_config: Any, tokenizer: Any, source: Path | None, stop_tokens: Sequence[int] = ()
 ) -> dict[str, bytes]:
     """`source` is the folder that the model came from, if any. `stop_tokens` end a turn or a document."""
-    files = {"config.json": config_file(config)}
+    files = {"config.json": config_file(hf_config)}
     generation = {}
     if source and (path := source / "generation_config.json").exists():
         files[path.name], generation = path.read_bytes(), read_config(path)
-    ends = generation.get("eos_token_id", config.eos_token_id)
+    ends = generation.get("eos_token_id", hf_config.eos_token_id)
     ends = ends if isinstance(ends, list) else [ends]
     if set(stop_tokens) - set(ends):  # a base model would stop at end-of-text only
         ends = [*stop_tokens, *ends]
         generation["eos_token_id"] = [token for token in dict.fromkeys(ends) if token is not None]
         generation.pop("_from_model_config", None)  # with it, transformers may prefer config.json
         files["generation_config.json"] = json.dumps(generation, indent=2).encode()
-    return files if tokenizer is None else files | _tokenizer_files(tokenizer, config.model_type)
+    return files if tokenizer is None else files | _tokenizer_files(tokenizer, hf_config.model_type)
 
 
-def config_file(config: Any) -> bytes:
-    return json.dumps(_portable(config), indent=2, sort_keys=True).encode()
+def config_file(hf_config: Any) -> bytes:
+    return json.dumps(_portable(hf_config), indent=2, sort_keys=True).encode()
 
 
 def saved_model(checkpoint: Path) -> Description:
@@ -66,18 +67,18 @@ def _tokenizer_files(tokenizer: Any, model_type: str) -> dict[str, bytes]:
     return files | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}
 
 
-def _portable(config: Any) -> dict[str, Any]:
+def _portable(hf_config: Any) -> dict[str, Any]:
     """transformers 4 ignores the names that 5 writes, and would fall back to its defaults in silence."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    fields = json.loads(config.to_json_string(use_diff=False))
+    fields = json.loads(hf_config.to_json_string(use_diff=False))
     for name in ("_name_or_path", "auto_map", "id2label", "label2id"):
         fields.pop(name, None)
-    fields["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
+    fields["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[hf_config.model_type]]
     if rope := fields.pop("rope_parameters", None):
         fields["rope_theta"] = rope.pop("rope_theta")
         fields["rope_scaling"] = None if rope["rope_type"] == "default" else rope
-    if config.model_type == "qwen3_moe":
-        fields["num_experts"] = config.num_experts
+    if hf_config.model_type == "qwen3_moe":
+        fields["num_experts"] = hf_config.num_experts
         fields.pop("num_local_experts", None)
     return fields

@@ -12,6 +12,8 @@ from hydratron.run.checkpoints import list_checkpoints, partial_folder, read_sta
 
 @dataclass(frozen=True)
 class Retention:
+    """One start's rule for its run's checkpoints."""
+
     root: Path
     run_id: str
     keep: int | None
@@ -39,7 +41,9 @@ class Retention:
     def _limit(self, state: dict[str, Any]) -> int:
         """The number of newer checkpoints at which this one goes."""
         config = state["config"]
-        is_finished_model = state["step"] == config["trainer"]["steps"] > 0
+        is_finished_model = state["step"] == config["trainer"]["steps"] > 0 or state["progress"].get(
+            "ended_early"
+        )
         limits = [self.keep] if self.is_deliberate else [self.keep, config["checkpoint"]["keep"]]
         return sys.maxsize if is_finished_model else max(limit or sys.maxsize for limit in limits)
 

@@ -4,27 +4,24 @@ With `zero` each rank writes the ranges that it updates, as rectangles of the wh
 gathered, and any layout can read the result.
 """
 
-import io
 import json
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from hydratron.checkpoint.chunks import MASTER, TensorChunk, write_chunks
-from hydratron.checkpoint.load import slot_chunks
+from hydratron.checkpoint.chunks import TensorChunk, stack_place, state_key, write_chunks
 from hydratron.checkpoint.retention import Retention
 from hydratron.checkpoint.room import check_room, check_shared, explained
-from hydratron.engine.ranks import Ranks
+from hydratron.checkpoint.state import TrainState, pickled
 from hydratron.model.architecture import Architecture
-from hydratron.model.tensors import tensor_specs
-from hydratron.optim.slots import Slot
 from hydratron.run import checkpoints
 from hydratron.system import write_durably
 from hydratron.waiting import announced
@@ -35,26 +32,23 @@ CHUNK_HEADER_BYTES = 2000  # of torch's container, and of the index
 
 
 class Saver:
-    def __init__(
-        self,
-        retention: Retention,
-        ranks: Ranks,
-        slots: Sequence[Slot],
-        arch: Architecture,
-        model_files: Mapping[str, bytes],
-    ) -> None:
+    """Writes checkpoints one after another, in a thread."""
+
+    def __init__(self, retention: Retention, state: TrainState, model_files: Mapping[str, bytes]) -> None:
         self._root, self._retention = retention.root, retention
-        self._slots, self._model_files = slots, model_files
+        self._state, self._model_files, ranks = state, model_files, state.ranks
         # The writing thread needs a group of its own: its messages must not mix with the step's.
         self._ranks = replace(ranks, hosts=dist.new_group(backend="gloo", timeout=ranks.timeout))
-        self._blobs = _extra_states(arch) if ranks.rank == 0 else {}
+        self._blobs = _extra_states(state.weights.arch) if ranks.rank == 0 else {}
+        self._index: dict[str, Any] = {}  # of the blobs that `begin` wrote
         self._copies: list[TensorChunk] = []
         self._work: Future[None] | None = None
 
     def check_room(self, saves: int, with_optimizer: bool) -> None:
         """Refuse a run whose `saves` checkpoints could not be written."""
-        tensors = sum(chunk.data.nbytes + CHUNK_HEADER_BYTES for chunk in self._chunks(with_optimizer))
-        own_bytes = tensors + sum(map(len, self._model_files.values()))
+        tensors = sum(chunk.data.nbytes + CHUNK_HEADER_BYTES for chunk in self._state.tensors(with_optimizer))
+        blobs, _ = self._state.objects()
+        own_bytes = tensors + sum(map(len, [*self._model_files.values(), *blobs.values()]))
         check_room(self._retention, self._ranks, own_bytes, saves)
 
     def reserve(self) -> None:
@@ -62,7 +56,7 @@ class Saver:
         pinned = self._ranks.device.type == "cuda"
 
         def allocate() -> None:
-            for chunk in self._chunks(with_optimizer=True):
+            for chunk in self._state.tensors(with_optimizer=True):
                 data = torch.empty_like(chunk.data, device="cpu", pin_memory=pinned)
                 # Through NumPy, as torch would take the training threads' cores.
                 data.view(-1).view(torch.uint8).numpy().fill(0)
@@ -73,7 +67,8 @@ class Saver:
     def begin(self, step: int, background: bool) -> None:
         """Write the tensors: from a copy, which needs `reserve`, or else from where they are, and wait."""
         self.wait()
-        chunks, copied = list(self._chunks(with_optimizer=step > 0)), None
+        chunks, copied = list(self._state.tensors(with_optimizer=step > 0)), None
+        blobs, self._index = self._state.objects()
         if background:
             for copy, chunk in zip(self._copies, chunks, strict=True):
                 copy.data.copy_(chunk.data, non_blocking=True)
@@ -86,7 +81,9 @@ class Saver:
             if copied:
                 copied.synchronize()
             with explained(folder := checkpoints.step_folder(self._root, step), self._ranks.rank):
-                write_chunks(checkpoints.partial_folder(folder), chunks, self._blobs, self._ranks.hosts)
+                write_chunks(
+                    checkpoints.partial_folder(folder), chunks, self._blobs | blobs, self._ranks.hosts
+                )
 
         self._then(write)
         if not background:
@@ -94,7 +91,7 @@ class Saver:
 
     def commit(self, state: dict[str, Any]) -> None:
         """Complete the checkpoint. `state` holds `step`, `run_id` and whatever else a resume needs."""
-        self._then(lambda: self._complete(state))
+        self._then(partial(self._complete, state | self._index))
 
     def prune(self, proven_step: int) -> None:
         """Apply retention, once the checkpoint that is being written is complete."""
@@ -134,28 +131,20 @@ class Saver:
         self._work = outcome
         threading.Thread(target=run, name="checkpoint-writer", daemon=True).start()
 
-    def _chunks(self, with_optimizer: bool) -> Iterator[TensorChunk]:
-        for slot in self._slots:
-            if slot.is_owner:
-                yield from slot_chunks(slot, None, slot.weights)
-                master = {MASTER: slot.main} if slot.has_master else {}
-                for name, flat in (master | (slot.moments if with_optimizer else {})).items():
-                    yield from slot_chunks(slot, name, flat)
-
     def _complete(self, state: dict[str, Any]) -> None:
         folder = checkpoints.step_folder(self._root, state["step"])
-        partial, rank = checkpoints.partial_folder(folder), self._ranks.rank
+        draft, rank = checkpoints.partial_folder(folder), self._ranks.rank
 
         def finish_own_files() -> dict[str, str]:
             with explained(folder, rank):
-                files = list(partial.glob(f"__{rank}_*.distcp"))
+                files = list(draft.glob(f"__{rank}_*.distcp"))
                 if rank == 0:
-                    files += [partial / ".metadata", *self._write_small_files(partial, state)]
-                return checkpoints.checksums(partial, files)
+                    files += [draft / ".metadata", *self._write_small_files(draft, state)]
+                return checkpoints.checksums(draft, files)
 
         def publish() -> None:
             with explained(folder, rank):
-                check_shared(partial, sums)
+                check_shared(draft, sums)
                 checkpoints.publish(folder, sums)
                 log.debug("saved %s", folder)
 
@@ -164,31 +153,29 @@ class Saver:
         }
         self._ranks.from_first(publish)
 
-    def _write_small_files(self, partial: Path, state: dict[str, Any]) -> Iterator[Path]:
+    def _write_small_files(self, draft: Path, state: dict[str, Any]) -> Iterator[Path]:
         files = {
             checkpoints.STATE: json.dumps({"format": checkpoints.FORMAT_VERSION, **state}, indent=1).encode(),
             # These two make it a checkpoint that Megatron's own loader opens.
             "metadata.json": json.dumps(
                 {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
             ).encode(),
-            "common.pt": _pickled({"iteration": state["step"], "checkpoint_version": 3.0}),
+            "common.pt": pickled({"iteration": state["step"], "checkpoint_version": 3.0}),
             **{f"{checkpoints.MODEL_FILES}/{name}": content for name, content in self._model_files.items()},
         }
         for name, content in files.items():
-            write_durably(partial / name, content)
-            yield partial / name
-
-
-def _pickled(value: Any) -> bytes:
-    torch.save(value, buffer := io.BytesIO())
-    return buffer.getvalue()
+            write_durably(draft / name, content)
+            yield draft / name
 
 
 def _extra_states(arch: Architecture) -> dict[str, bytes]:
     """Megatron's linear layers each expect a slot for FP8 scales, empty though it is."""
-    empty, blobs = _pickled([None]), {}
-    for spec in tensor_specs(arch):
-        for index in spec.indices() if spec.is_hidden_matrix else ():
-            place = "_".join(".".join(map(str, numbers)) for numbers in (index, spec.stack))
-            blobs[f"{spec.key.removesuffix('weight')}_extra_state/shard_{place}"] = empty
+    empty, blobs = pickled([None]), {}
+    for spec in (spec for spec in arch.tensors if spec.is_hidden_matrix and spec.role):
+        for expert in spec.expert_indices:
+            axes = (
+                each or (default,) for each, default in zip(stack_place(spec, expert), (0, 1), strict=True)
+            )
+            place = "_".join(".".join(map(str, numbers)) for numbers in axes)
+            blobs[f"{state_key(spec, None).removesuffix('weight')}_extra_state/shard_{place}"] = empty
     return blobs

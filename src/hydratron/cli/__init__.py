@@ -3,6 +3,8 @@
 import argparse
 import importlib
 import logging
+import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,8 @@ HYDRA_COMMANDS = {
 
 def main() -> None:
     command = sys.argv[1] if len(sys.argv) > 1 else None
+    if command in ("-sc", "--shell-completion"):
+        return _complete()
     if command in HYDRA_COMMANDS:
         del sys.argv[1]  # Hydra reads the rest
         if command == "plan":  # takes its own flags out first
@@ -30,6 +34,18 @@ def main() -> None:
     with app.clean_errors():
         arguments = vars(_parser().parse_args())
         _load(arguments.pop("command"))(**arguments)
+
+
+def _complete() -> None:
+    """Subcommands and their flags are ours to complete, and overrides are Hydra's."""
+    words = re.split(" +", os.environ.get("COMP_LINE", "").lstrip())[1:] if "query=bash" in sys.argv else []
+    if not words or (len(words) > 1 and words[0] in HYDRA_COMMANDS):
+        return app.main()
+    (commands,) = (action.choices for action in _parser()._actions if isinstance(action.choices, dict))
+    choices = list(commands) if len(words) == 1 else []
+    if words[0] in commands and words[-1].startswith("-"):
+        choices = list(commands[words[0]]._option_string_actions)
+    print(*(choice for choice in choices if choice.startswith(words[-1])))
 
 
 def _load(command: str) -> Any:

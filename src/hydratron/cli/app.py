@@ -1,9 +1,8 @@
-"""The Hydra application behind train.py and `hydratron train`."""
+"""The Hydra application behind train.py and `hydratron train`. It checks the config, and calls `launch`."""
 
 import gc
 import os
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,11 +10,11 @@ from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
+from hydratron.cli import completion
 from hydratron.config.arguments import for_hydra
-from hydratron.config.compose import CONF_DIR, as_typed, register_defaults, typed_keys, validate
-from hydratron.config.data import redact
+from hydratron.config.compose import CONF_DIR, as_typed, register_defaults, validate
 from hydratron.errors import UserError
 from hydratron.launch.failures import clean_errors
 from hydratron.launch.launcher import launch
@@ -27,7 +26,8 @@ from hydratron.system import allow_more_open_files
 
 
 def main() -> None:
-    run_hydra(train)
+    if not completion.answer(sys.argv[1:]):
+        run_hydra(train)
     # Spares over a second of collecting torch's objects at exit. Triton would report its own as leaked.
     if "triton" not in sys.modules:
         gc.freeze()
@@ -65,7 +65,7 @@ def hydra_job(composed: DictConfig) -> Iterator[TrainingJob]:
 
 
 def _job(composed: DictConfig) -> TrainingJob:
-    started, runtime = time.time(), HydraConfig.get()
+    runtime = HydraConfig.get()
     run_dir, cfg = Path(runtime.runtime.output_dir), validate(composed)
     if supervisor.Sweep().begun:
         cfg = cfg.model_copy(update={"run_dir": str(run_dir)})
@@ -73,16 +73,7 @@ def _job(composed: DictConfig) -> TrainingJob:
     named = any(override.startswith("run_dir=") for override in overrides)
     if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) and not named and not runtime.overrides.hydra:
         raise UserError("with --max-restarts, name a run_dir: each restart would begin a new run otherwise")
-    # Hydra would write these before the job is accepted, over those of the run that it continues.
-    files: dict[str, Any] = {
-        "config.yaml": cfg.stored(),
-        "hydra.yaml": {"hydra": runtime},
-        "overrides.yaml": overrides,
-    }
-    texts = {name: redact(OmegaConf.to_yaml(OmegaConf.create(content))) for name, content in files.items()}
-    name = " ".join(override.lstrip("+") for override in overrides if not override.startswith("run_dir="))
-    name = redact(name) or run_dir.name
-    return TrainingJob(cfg, run_dir, name, hydra_files=texts, started=started, typed=typed_keys(overrides))
+    return TrainingJob.of(cfg, run_dir, runtime)
 
 
 @contextmanager

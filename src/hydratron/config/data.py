@@ -1,11 +1,12 @@
 """The `data` section: where the corpus is and how it is cut into rows."""
 
-import re
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from hydratron.config.plugin import Plugin
+from hydratron.config.redaction import redact
 from hydratron.config.section import Section
 from hydratron.errors import UserError
 
@@ -18,9 +19,9 @@ MAIN_SOURCE = "main"
 _OPTIONS = {
     "demo": (),
     "falcon": ("path", "val_path", "root", "field"),
-    "text": ("path", "val_path", "val_fraction", "field"),
-    "tokens": ("path", "val_path", "val_fraction"),
-    "chat": ("path", "val_path", "val_fraction", "field", "too_long", "ignore_keys"),
+    "text": ("path", "val_path", "val_fraction", "field", "reader"),
+    "tokens": ("path", "val_path", "val_fraction", "reader"),
+    "chat": ("path", "val_path", "val_fraction", "field", "too_long", "ignore_keys", "reader"),
     "blend": (),
 }
 _PATHS = ("path", "val_path", "root")
@@ -29,13 +30,6 @@ _WINDOW = 4
 
 def is_url(path: str) -> bool:
     return "://" in path
-
-
-def redact(text: str) -> str:
-    """Remove the user, password and query from every URL in `text`: each can hold a credential."""
-    # The first form is a password with a slash in it, as AWS keys have; a port is digits only.
-    text = re.sub(r"(?<=://)(?:[^/\s:@\[]*:(?!\d*/)[^\s@]*@)?(?:[^/\s]*@)?", "", text)
-    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*[^\s'\":,.]", r"\1", text)
 
 
 def local_path(path: str, name: str) -> Path:
@@ -53,18 +47,27 @@ class _Files(Section):
     """What a whole corpus and one source of a blend have in common."""
 
     kind: str
-    path: str | None = None  # a file, folder, glob or URL; for falcon, the meta JSON
+    path: str | None = None
+    """A file, folder, glob or URL. For `falcon` it is the meta JSON that lists the shards."""
     val_path: str | None = None
-    val_fraction: float | None = Field(None, ge=0, le=0.5)  # held out without val_path; unset is 0.01
-    root: str | None = None  # falcon: what the listed names are relative to
-    field: str | None = None  # the JSON key or Parquet column; unset is `text`, else `content`
-    too_long: Literal["drop", "truncate", "error"] | None = None  # chat: longer than a row; unset is error
-    ignore_keys: list[str] | None = None  # chat: keys of records and messages to train without
+    """The validation files, of the same kind. They are never trained on, however `path` reaches them."""
+    val_fraction: float | None = Field(None, ge=0, le=0.5)
+    """The share that is held out when there is no `val_path`: 0.01 if unset. With 0 nothing is validated."""
+    root: str | None = None
+    """For `falcon`, the folder that the listed names are relative to. If unset, it is the meta JSON's."""
+    field: str | None = None
+    """The key or column to read. If unset, `text` or `content`, for chat `messages` or `conversations`."""
+    too_long: Literal["drop", "truncate", "error"] | None = None
+    """What happens to a conversation that is longer than a row: `error` (if unset), `drop` or `truncate`."""
+    ignore_keys: list[str] | None = None
+    """Keys of chat records and messages to train without, as in `data.ignore_keys=[label]`."""
+    reader: Plugin | None = None
+    """Your own function that reads a file, named by `data.reader._target_`."""
 
     @model_validator(mode="after")
     def _check_options(self) -> Self:
         allowed = _OPTIONS[self.kind]
-        for option in (*_PATHS, "val_fraction", "field", "too_long", "ignore_keys"):
+        for option in (*_PATHS, "val_fraction", "field", "too_long", "ignore_keys", "reader"):
             value = getattr(self, option)
             if value == "":
                 raise ValueError(f"`{option}` is empty. Give it a value, or set it to null.")
@@ -91,17 +94,30 @@ class SourceConfig(_Files):
 
 
 class DataConfig(_Files):
+    """The corpus, and how it is cut into rows."""
+
     kind: SourceKind | Literal["blend"] = "demo"
+    """The kind of corpus. The `data` group sets it."""
     sources: dict[str, SourceConfig] = Field(default_factory=dict)
-    tokenizer: str | None = None  # a hub id, a folder or "demo"; unset is the model's
-    chat_template: str | None = Field(None, min_length=1)  # a Jinja file, or the tokenizer to take it from
-    separator: str | None = Field(None, min_length=1)  # the token after each document; unset is end-of-text
-    isolate_documents: bool = False  # no attention across documents; conversations never have any
-    seq_len: int | None = Field(None, ge=2)  # unset is the rows' own length, else 2048
+    """For `blend`, the sources by name. Each has a `kind`, a `weight` and the keys of its kind."""
+    tokenizer: str | None = None
+    """A hub id, a folder, or `demo`. If unset, it is the model's. Remote code is never run."""
+    chat_template: str | None = Field(None, min_length=1)
+    """A Jinja file, or the hub id or folder of a tokenizer that has one. If unset, it is the tokenizer's."""
+    separator: str | None = Field(None, min_length=1)
+    """The token that follows each document. If unset, it is the tokenizer's end-of-text token."""
+    isolate_documents: bool = False
+    """Whether attention stays within each document of a row. Conversations are always isolated."""
+    seq_len: int | None = Field(None, ge=2)
+    """The tokens in a row, which has one target fewer. If unset, it is the shards' own length, or 2048."""
     shuffle: bool = True
-    window: int = Field(_WINDOW, ge=1)  # how many shards have their rows shuffled together
-    workers: int | None = Field(None, ge=1)  # shards converted at a time; unset follows the cores
-    cache_dir: str | None = None  # unset is $HYDRATRON_CACHE, else $XDG_CACHE_HOME/hydratron
+    """With `false`, files are read in order of name, or in the meta JSON's order."""
+    window: int = Field(_WINDOW, ge=1)
+    """How many shards have their rows shuffled together. Training starts once that many are converted."""
+    workers: int | None = Field(None, ge=1)
+    """How many shards are converted at a time. If unset, one per core, up to `window` (16 in `prepare`)."""
+    cache_dir: str | None = None
+    """Where tokens are cached. If unset, it is `$HYDRATRON_CACHE`, else `hydratron` in `$XDG_CACHE_HOME`."""
 
     @model_validator(mode="after")
     def _check_corpus(self) -> Self:

@@ -26,6 +26,8 @@ class Shape(BaseModel):
 
 @dataclass(frozen=True)
 class Layout:
+    """How a job is split over its ranks."""
+
     world: int = 1
     tp: int = 1
     pp: int = 1
@@ -47,6 +49,16 @@ class Layout:
         """The micro-batch sizes that work, ascending. Interleaving takes them in groups of `pp`."""
         rows = global_batch // self.dp
         return [size for size in divisors(rows) if self.vpp == 1 or rows // size % self.pp == 0]
+
+    def chunk_layers(self, layers: int, pp_rank: int) -> list[range]:
+        """The layers of each chunk that a pipeline rank holds."""
+        bounds = itertools.pairwise([0, *itertools.accumulate(self.stage_layers(layers))])
+        return [range(*each) for each in bounds][pp_rank :: self.pp]
+
+    @property
+    def sequence_cuts(self) -> int:
+        """Among how many tensor-parallel ranks the residual stream is cut."""
+        return self.tp if self.sequence_parallel else 1
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -85,7 +97,7 @@ def problems(
         yield "distributed.sequence_parallel needs distributed.tp above 1"
     if shape.experts and tp > 1 and not layout.sequence_parallel:
         yield "a mixture of experts with distributed.tp needs distributed.sequence_parallel"
-    if seq_len and seq_len % (cuts := cp * (tp if layout.sequence_parallel else 1)):
+    if seq_len and seq_len % (cuts := cp * layout.sequence_cuts):
         yield f"data.seq_len={seq_len} must be a multiple of {cuts} for context or sequence parallelism"
     if layout.world % (needed := ranks_needed(tp, pp, cp, ep)):
         yield f"this layout needs distributed.nproc={needed} or a multiple of it, not {layout.world}"

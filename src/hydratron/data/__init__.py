@@ -1,12 +1,10 @@
 """Corpora as one resumable stream of batches, with NumPy alone.
 
     listing    config -> shards (files)
-    formats/   shard -> chunks of tokens; `worker` runs them and `cache` keeps the result as an `entry`
-    window     a few entries -> rows
-    packing    all entries of conversations -> rows; `template` found their replies
-    hold_out   a corpus without validation files -> the parts of its shards that are not trained on
-    cursor     one source's endless order of rows, and the position in it; `changes` guards a resume
-    stream     the sources' rows, blended -> this rank's `batch`
+    formats/   shard -> chunks of tokens
+    cache/     runs the formats in worker processes, and keeps each result as an entry
+    source     entries -> rows, with `hold_out` choosing those for validation; chat/ does so for conversations
+    stream/    the sources' rows, shuffled and blended -> this rank's batches, and the position among them
     corpus     ties these together
 
 The public names load on first use, because each worker process imports this package and needs none of them.

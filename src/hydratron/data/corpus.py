@@ -1,12 +1,14 @@
 """A corpus: its sources, their cache, and the training and validation batches made of them."""
 
 from collections.abc import Iterator
+from copy import copy
 from itertools import islice
 from typing import Any, Self
 
 from hydratron.config.data import DataConfig
 from hydratron.data.cache.converter import Cache
 from hydratron.data.cache.storage import cache_root
+from hydratron.data.chat.source import ChatSource
 from hydratron.data.formats import formats
 from hydratron.data.legacy import is_legacy
 from hydratron.data.listing import identities, list_shards
@@ -14,19 +16,20 @@ from hydratron.data.source import Context, Source
 from hydratron.data.stream.batch import Batch, make_batch, rank_slice
 from hydratron.data.stream.blend import Position, Stream, check_version
 from hydratron.data.stream.cursor import too_few_tokens
-from hydratron.data.stream.window import Cutting, windows
+from hydratron.data.stream.window import Cutting
 from hydratron.data.tokenizer import load_chat_template, separator_id
 from hydratron.data.validation import Validation
 from hydratron.errors import UserError
 from hydratron.system import allow_more_open_files
 
 DEFAULT_SEQ_LEN = 2048
+_SOURCES = {"chat": ChatSource}
 
 
 class Corpus:
     """`rank` and `world_size` are the data-parallel ones. Several processes may pass the same rank.
 
-    `cfg.chat_template` is set on `tokenizer`, so that whoever saves the tokenizer saves the template too.
+    With `cfg.chat_template`, the attribute `tokenizer` is a copy that has it, and the one to save.
     `position` is a state that a stream will load. It decides what is held out, before that stream exists.
     """
 
@@ -39,9 +42,10 @@ class Corpus:
         seed: int,
         position: Position | None = None,
     ) -> None:
-        self.cfg, self.tokenizer, self.seed = cfg, tokenizer, seed
         if cfg.chat_template and tokenizer is not None:
+            tokenizer = copy(tokenizer)
             tokenizer.chat_template = load_chat_template(cfg.chat_template)
+        self.cfg, self.tokenizer, self.seed = cfg, tokenizer, seed
         allow_more_open_files()
         self.cache = Cache(cache_root(cfg.cache_dir), cfg.workers, cfg.window)
         self._context = Context(self.cache, tokenizer, vocab_size, cfg.separator)
@@ -60,7 +64,7 @@ class Corpus:
             own_length=cfg.seq_len is None,
             window=cfg.window,
             isolate=cfg.isolate_documents,
-            positions=cfg.isolate_documents or any(source.chat for source in self.sources),
+            positions=cfg.isolate_documents or any(source.whole_records for source in self.sources),
             separator=separator,
         )
 
@@ -75,7 +79,10 @@ class Corpus:
                 files[name].train[:] = [shard for shard in files[name].train if shard.identity not in held]
                 if not files[name].train:
                     raise UserError(f"All files of data.sources.{name} are another source's validation set.")
-        return [Source(name, configs[name], files[name], self._context, saved.get(name)) for name in configs]
+        return [
+            _SOURCES.get(each.kind, Source)(name, each, files[name], self._context, saved.get(name))
+            for name, each in configs.items()
+        ]
 
     def _sources_for(self, position: Position) -> list[Source]:
         saved = position["sources"]
@@ -92,7 +99,7 @@ class Corpus:
         unmarked = self.cfg.isolate_documents and next(
             (s for s in shards if not formats()[s.format].documents), None
         )
-        has_text = any(source.tokenizer and not source.chat for source in self.sources)
+        has_text = any(source.tokenizer and not source.whole_records for source in self.sources)
         if self.cfg.separator and not (unmarked or has_text or self._paused):
             raise UserError(
                 "data.separator goes between documents of raw text, and there are none. Remove it."
@@ -121,9 +128,8 @@ class Corpus:
     @property
     def stop_tokens(self) -> list[int]:
         """What a model that was trained on this corpus ends its turn or its document with."""
-        turns = {token for each in self.sources if each.template for token in each.template.stop_tokens}
-        documents = {each.tokenizer.separator for each in self.sources if each.tokenizer}
-        return sorted(turns) + sorted(token for token in documents - turns if token is not None)
+        turns_first = sorted(self.sources, key=lambda source: not source.whole_records)
+        return list(dict.fromkeys(token for source in turns_first for token in sorted(source.stop_tokens)))
 
     def epoch_rows(self) -> int:
         """The rows in one pass over the training data, all of which is converted for this.
@@ -133,7 +139,7 @@ class Corpus:
         rows = []
         for source in self.sources:
             source.convert(source.train)
-            rows.append(sum(map(len, windows(source, self.cut, validation=False))))
+            rows.append(sum(map(len, source.windows(self.cut, validation=False))))
             if not rows[-1]:
                 raise too_few_tokens(source, self.seq_len)
         weights = [source.cfg.weight for source in self.sources]

@@ -12,14 +12,17 @@ import stat
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import xxhash
 
-from hydratron.config.data import is_url, redact
+from hydratron.config.data import is_url
+from hydratron.config.redaction import redact
 from hydratron.data.retrying import Unavailable, may_pass, retrying
 from hydratron.data.shard import Shard, filesystem_of, local_stamp, open_remote
 from hydratron.errors import UserError, causes
+from hydratron.run.folder import RunFolder
 
 # What the various fsspec backends call a file's version.
 _VERSION_KEYS = ("etag", "last-modified", "lastmodified", "last_modified", "mtime", "generation", "blob_id")
@@ -160,8 +163,8 @@ def _glob(pattern: str) -> list[str]:
 
 
 def _is_run(folder: str) -> bool:
-    has = {name: os.path.exists(os.path.join(folder, name)) for name in ("run.json", ".hydra", ".sweep")}
-    return has[".sweep"] or (has["run.json"] and has[".hydra"])
+    run = RunFolder(Path(folder))
+    return os.path.exists(run.sweep_records) or (os.path.exists(run.record) and os.path.exists(run.hydra))
 
 
 def expand(pattern: str) -> list[str]:

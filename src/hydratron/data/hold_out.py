@@ -57,7 +57,7 @@ class Part(NamedTuple):
         size = len(entry.tokens)
         if entry.row_length:
             return np.arange(0, size, entry.row_length)
-        if entry.chat:
+        if entry.has_replies:
             return entry.record_starts
         corpus = size / self.weight
         wanted = self.fraction * corpus

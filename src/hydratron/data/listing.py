@@ -11,7 +11,7 @@ from typing import get_args
 from hydratron.config.data import DataConfig, SourceConfig, SourceKind
 from hydratron.data import files
 from hydratron.data.demo import demo_files
-from hydratron.data.formats import format_of, formats, suffixes
+from hydratron.data.formats import READER_FORMATS, format_of, formats, suffixes
 from hydratron.data.shard import Shard, Split
 from hydratron.data.splits import find_splits
 from hydratron.errors import JSON_ERRORS, UserError
@@ -78,6 +78,17 @@ def _find(kind: str, path: str) -> list[Shard]:
     return shards
 
 
+def _find_for(cfg: SourceConfig, path: str) -> list[Shard]:
+    """The user's own reader is given every file, whatever its suffix."""
+    if cfg.reader is None:
+        return _find(cfg.kind, path)
+    url = files.normalize(path)
+    found = [] if "*" in url else list(filter(None, files.look_up([url])))
+    if not (found := found or list(filter(None, files.look_up(files.expand(url))))):
+        raise UserError(f"{files.label_of(url)} does not exist, or is empty. Correct the path.")
+    return [shard._replace(format=READER_FORMATS[cfg.kind], has_reader=True) for shard in found]
+
+
 def _falcon(meta: str, root: str | None) -> list[Shard]:
     url = files.normalize(meta)
     label = files.label_of(url)
@@ -119,12 +130,12 @@ def _named(shards: list[Shard]) -> str:
     return shards[0].label + (f" and {len(shards) - 1:,} more" if len(shards) > 1 else "")
 
 
-def _validation_files(kind: str, path: str) -> list[Shard]:
-    url = files.normalize(path)
+def _validation_files(cfg: SourceConfig, path: str) -> list[Shard]:
+    kind, url = cfg.kind, files.normalize(path)
     may_be_packed = kind == "falcon" and files.label_of(url).lower().endswith(".parquet") and "*" not in url
     if may_be_packed and files.look_up([files.with_suffix(url, ".parquet", ".pkl")])[0]:
         return _packed_or_raw([url])
-    splits = find_splits(_find(kind, path))
+    splits = find_splits(_find_for(cfg, path))
     shards = splits["validation"] or splits["test"] or splits["train"]
     return _each_once(_packed_or_raw([shard.url for shard in shards]) if kind == "falcon" else shards)
 
@@ -147,7 +158,7 @@ def identities(shards: list[Shard]) -> set[Hashable]:
 
 def _dataset(cfg: SourceConfig, path: str) -> Split:
     """A folder's or a glob's files, less the splits that are not for training."""
-    splits = find_splits(_find(cfg.kind, path))
+    splits = find_splits(_find_for(cfg, path))
     if not splits["train"]:
         raise UserError(
             f"{files.label_of(path)} has a validation and a test split, but none to train on. "
@@ -174,7 +185,7 @@ def list_shards(cfg: SourceConfig, cache_root: Path, legacy: bool = False) -> Sp
     else:
         shards, validation = Split(_find(cfg.kind, cfg.path), []) if legacy else _dataset(cfg, cfg.path)
     if cfg.val_path is not None:
-        validation = (_find if legacy else _validation_files)(cfg.kind, cfg.val_path)
+        validation = _find(cfg.kind, cfg.val_path) if legacy else _validation_files(cfg, cfg.val_path)
     held = {shard.url for shard in validation} if legacy else identities(validation)
     if not (train := [shard for shard in shards if (shard.url if legacy else shard.identity) not in held]):
         raise UserError(

@@ -38,6 +38,8 @@ class Selection(Protocol):
 
 
 class Shard(NamedTuple):
+    """One file of a corpus."""
+
     url: str  # an absolute path or a URL. It may hold credentials: show `label` instead.
     label: str
     size: int  # in bytes
@@ -46,6 +48,7 @@ class Shard(NamedTuple):
     companion: "Shard | None" = None  # a second file that the format needs
     part: Selection | None = None  # the tokens in use, where some are held out
     identity: Hashable = None  # the same under every name and link that the file has
+    has_reader: bool = False  # the user's own reads it, whatever its suffix
 
     def __repr__(self) -> str:
         return f"Shard({self.label!r})"

@@ -2,23 +2,23 @@
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import as_completed
 from typing import Any, NamedTuple
 
+from hydratron.config.code import source_digest
 from hydratron.config.data import SourceConfig
 from hydratron.data.cache.converter import Cache
 from hydratron.data.cache.entry import Entry, read_footer
-from hydratron.data.chat.packing import Packing, check_all_fit
-from hydratron.data.chat.template import BaseTemplate, Template
+from hydratron.data.chat.template import BaseTemplate
 from hydratron.data.files import label_of
-from hydratron.data.formats import Job, formats
+from hydratron.data.formats import Job, Reader, formats
 from hydratron.data.hold_out import Plan
 from hydratron.data.legacy import SourceState, is_legacy
 from hydratron.data.legacy.tail import hold_out_tail
-from hydratron.data.legacy.template import LegacyTemplate
 from hydratron.data.retrying import Unavailable
 from hydratron.data.shard import Shard, Split
+from hydratron.data.stream.window import Cutting, Rows, Window
 from hydratron.data.tokenizer import export_tokenizer
 from hydratron.errors import UserError
 
@@ -37,6 +37,12 @@ class Context(NamedTuple):
 
 
 class Source:
+    """Text or tokens, cut into rows of one length. `ChatSource` packs conversations instead."""
+
+    whole_records = False  # whether a record is always kept whole, and apart from the others in its row
+    too_long: str | None = None
+    template: BaseTemplate | None = None
+
     def __init__(
         self, name: str, cfg: SourceConfig, files: Split, context: Context, saved: SourceState | None
     ) -> None:
@@ -44,18 +50,15 @@ class Source:
         self.name, self.cfg, self._cache, self._vocab_size = name, cfg, context.cache, context.vocab_size
         self.label = label_of(cfg.path or "the demo corpus")
         self.train, self.validation = files
-        self.chat, self.legacy = cfg.kind == "chat", is_legacy(saved)
-        self.too_long = (cfg.too_long or ("drop" if self.legacy else "error")) if self.chat else None
+        self.legacy = is_legacy(saved)
         self.field = cfg.field or ("content" if cfg.kind == "falcon" else None)
-        self._packings: dict[tuple[int, bool], Packing] = {}
+        self._reader = Reader(cfg.reader, source_digest(cfg.reader.target)) if cfg.reader else None
         self.tokenizer = None
-        self.template: BaseTemplate | None = None
         known = formats()
         if raw := next((s for s in self.train + self.validation if not known[s.format].tokenized), None):
             if context.tokenizer is None:
                 raise UserError(f"{raw.label} holds raw text, which needs a tokenizer. Set data.tokenizer.")
-            if self.chat:
-                self.template = (LegacyTemplate if self.legacy else Template).of(context.tokenizer)
+            self.template = self._template(context.tokenizer)
             self.tokenizer = export_tokenizer(
                 context.tokenizer, self._cache.root, self.template, context.separator, not self.legacy
             )
@@ -64,6 +67,9 @@ class Source:
                 f"{self.label} lists packed shards only, which have no fields. Remove data.field."
             )
         self.held_out = self._hold_out(saved)
+
+    def _template(self, tokenizer: Any) -> BaseTemplate | None:
+        return None
 
     def _hold_out(self, saved: SourceState | None) -> Any:
         """Returns what was decided, for the stream's state."""
@@ -74,7 +80,7 @@ class Source:
                 self.train.pop()
             (self.train, self.validation), cut = hold_out_tail(self.train, self.cfg.val_fraction)
             return cut
-        plan = Plan.of(self.train, self.cfg.val_fraction, self.chat, saved and saved["held_out"])
+        plan = Plan.of(self.train, self.cfg.val_fraction, self.whole_records, saved and saved["held_out"])
         self.train, self.validation = plan.split(self.train)
         return plan._asdict()
 
@@ -83,7 +89,8 @@ class Source:
 
     def job(self, shard: Shard) -> Job:
         tokenizer = self.tokenizer.path if self.tokenizer else None
-        return self._cache.job(shard, self.field, tokenizer, sorted(self.cfg.ignore_keys or ()), self.legacy)
+        ignore_keys = sorted(self.cfg.ignore_keys or ())
+        return self._cache.job(shard, self.field, tokenizer, ignore_keys, self.legacy, self._reader)
 
     def prefetch(self, shards: Iterable[Shard]) -> None:
         for shard in shards:
@@ -112,19 +119,34 @@ class Source:
                     self._cache.wait(futures[future])
         return len(futures)
 
-    def packing(self, seq_len: int, validation: bool) -> Packing:
-        """The rows of a chat source. What became of its conversations is logged once."""
-        if (key := (seq_len, validation)) not in self._packings:
-            assert self.too_long is not None
-            self.convert(self.validation + self.train)
-            if self.too_long == "error" and not self._packings:
-                files = {shard.url: shard._replace(part=None) for shard in self.train + self.validation}
-                check_all_fit([self.entry(shard) for shard in files.values()], seq_len, self.label)
-            entries = [self.entry(shard) for shard in (self.validation if validation else self.train)]
-            label = f"The {'validation' if validation else 'training'} set of {self.label}"
-            self._packings[key] = Packing(entries, seq_len, self.too_long, label)
-            log.info("%s", self._packings[key].summary)
-        return self._packings[key]
+    def window_size(self, cut: Cutting) -> int:
+        """How many shards have their rows shuffled together."""
+        return cut.window
+
+    def open_window(
+        self, shards: list[Shard], first: int, borrowed: int, cut: Cutting, validation: bool
+    ) -> Rows:
+        return Window(self, shards, first, borrowed, cut, keep_tail=validation)
+
+    def windows(self, cut: Cutting, validation: bool) -> Iterator[Rows]:
+        """One pass over the training or the validation files, in their own order."""
+        shards, borrowed = self.validation if validation else self.train, 0
+        for first in range(0, len(shards), self.window_size(cut)):
+            window = self.open_window(shards, first, borrowed, cut, validation)
+            borrowed = window.borrowed
+            yield window
+
+    def prepare_rows(self, cut: Cutting) -> None:
+        """Whatever `hydratron prepare` can do beyond converting the shards."""
+
+    def records(self, entry: Entry) -> dict[str, int]:
+        """How many whole records are in use of it, by the word for them."""
+        return {}
+
+    @property
+    def stop_tokens(self) -> tuple[int, ...]:
+        separator = self.tokenizer and self.tokenizer.separator
+        return () if separator is None else (separator,)
 
     def row_length(self) -> int | None:
         """The rows' own length. Validation shards are asked first: a resumed run still needs those."""

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hydratron.config.data import redact
+from hydratron.config.redaction import redact
 from hydratron.data.cache.storage import atomic_write, cache_root, key_of
 from hydratron.data.chat.template import TEMPLATE_FIX, BaseTemplate
 from hydratron.data.demo import END_OF_TEXT, demo_tokenizer_file

@@ -28,8 +28,7 @@ def prepare(corpus: Corpus) -> Prepared:
         for shard in shards:
             check_length(entry := source.entry(shard), corpus.cut)
             sizes[source.job(shard).folder] = len(entry.tokens)
-        if source.chat:  # logs how full the rows are, and what became of conversations that are too long
-            source.packing(corpus.seq_len, validation=False)
+        source.prepare_rows(corpus.cut)
     next(corpus.validation(1), None)  # logs what was held out
     return Prepared(len(sizes), converted, sum(sizes.values()))
 
@@ -84,6 +83,6 @@ def describe(stream: Stream, tokenizer: Any = None) -> list[Sample]:
     for index, (source, row) in enumerate(stream.next_rows(range(stream.global_batch))):
         tokens = np.concatenate([entry.tokens[start:stop] for entry, start, stop in row], dtype=int).tolist()
         text = None if tokenizer is None else tokenizer.decode(tokens)
-        chats = [_stretches(piece) for piece in row if piece.entry.chat]
+        chats = [_stretches(piece) for piece in row if piece.entry.has_replies]
         samples.append(Sample(index, source, [_origin(piece) for piece in row], tokens, text, chats))
     return samples

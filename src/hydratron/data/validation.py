@@ -1,17 +1,15 @@
 """The rows of all sources' validation sets, and an even sample of them that only the data decides."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice, zip_longest
 
-import numpy as np
-
 from hydratron.data.cache.entry import Row
-from hydratron.data.chat.packing import Packing
 from hydratron.data.hold_out import spread
 from hydratron.data.source import Source
-from hydratron.data.stream.window import Cutting, Window, windows
+from hydratron.data.stream.window import Cutting, Rows
 from hydratron.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -23,7 +21,7 @@ class Validation:
 
     def rows(self, limit: int | None) -> Iterator[Row]:
         turns = zip_longest(*(self._places(source) for source in self.sources if source.validation))
-        places: Iterator[tuple[Window | Packing, int]] = (place for turn in turns for place in turn if place)
+        places: Iterator[tuple[Rows, int]] = (place for turn in turns for place in turn if place)
         if any(source.legacy for source in self.sources):
             places = islice(places, limit)
         elif self._size > (limit or self._size):
@@ -31,8 +29,8 @@ class Validation:
             places = (place for number, place in enumerate(places) if number in chosen)
         return (window[number] for window, number in places)
 
-    def _places(self, source: Source) -> Iterator[tuple[Window | Packing, int]]:
-        for window in windows(source, self._cut, validation=True):
+    def _places(self, source: Source) -> Iterator[tuple[Rows, int]]:
+        for window in source.windows(self._cut, validation=True):
             yield from ((window, number) for number in range(len(window)))
 
     @cached_property
@@ -42,23 +40,20 @@ class Validation:
     def _survey(self, source: Source) -> int:
         """Convert and check a source's validation set, say what it is, and count its rows."""
         source.convert(source.validation)
-        rows = tokens = records = files = 0
-        for window in windows(source, self._cut, validation=True):
+        rows, tokens, files, counts = 0, 0, 0, Counter[str]()
+        for window in source.windows(self._cut, validation=True):
             rows += len(window)
             for entry in window.entries:
-                edges = np.array(entry.spans(), np.int64).reshape(-1, 2)
-                tokens += (held := int(np.diff(edges).sum()))
+                tokens += (held := sum(stop - start for start, stop in entry.spans()))
                 files += held > 0
-                records += int(np.diff(entry.record_starts.searchsorted(edges)).sum()) if entry.chat else 0
+                counts.update(source.records(entry))
         if tokens < 2:
             raise UserError(
                 f"The validation set of {source.label} has nothing to predict "
                 f"({source.validation[-1].label}). Point data.val_path at a file with at least two tokens."
             )
         if source.held_out:
-            what = (
-                f"{records:,} conversation(s) with {tokens:,} tokens" if source.chat else f"{tokens:,} tokens"
-            )
+            what = "".join(f"{count:,} {unit} with " for unit, count in counts.items()) + f"{tokens:,} tokens"
             log.info(
                 f"Held out for validation: {what}, drawn from all of {source.label} "
                 f"and found in {files:,} of its {len(source.train):,} file(s)"

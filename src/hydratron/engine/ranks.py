@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process among the job's. Every rank must make the same calls, in the same order."""
+
     rank: int
     world: int
     device: torch.device
@@ -37,11 +39,19 @@ class Ranks:
         dist.all_gather_object(values, value, group=self.hosts)
         return values
 
-    def largest(self, value: int) -> int:
-        values = torch.tensor([int(value)])
+    def add_up(self, shares: dict[str, float]) -> dict[str, float]:
+        """Sums by name. A rank may lack some of the names."""
+        totals: dict[str, float] = {}
+        for each in self.gather(shares):
+            totals |= {name: totals.get(name, 0.0) + share for name, share in each.items()}
+        return totals
+
+    def largest(self, *numbers: int) -> list[int]:
+        """The maximum of each over all ranks."""
+        values = torch.tensor(numbers, dtype=torch.int64)
         if self.world > 1:
             dist.all_reduce(values, dist.ReduceOp.MAX, group=self.hosts)
-        return int(values)
+        return values.tolist()
 
     def together(self, action: Callable[[], T]) -> list[T]:
         """Run `action` everywhere and return all results. One rank's `UserError` is raised on all."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from hydratron.config.layout import choose_layout
 from hydratron.config.schema import Config
+from hydratron.engine.env import import_megatron, set_variables
 from hydratron.errors import UserError
 from hydratron.launch import slurm
 from hydratron.model.description import describe, preset_shape
@@ -40,17 +41,11 @@ def launch(job: TrainingJob, stop: StopRequest | None = None) -> Outcome:
 
 
 def run_rank(job: TrainingJob, stop: StopRequest, store: Any = None) -> Outcome:
-    from hydratron.engine.env import init_env
-
-    init_env()
-
-    from hydratron.engine.ranks import joined
-    from hydratron.engine.releases import check_release
+    set_variables()
+    import_megatron()  # which only loads reliably in this way, and the recipe's modules import it
     from hydratron.train.recipe import train
 
-    check_release(job.cfg.distributed.pp, job.cfg.distributed.zero)
-    with joined(job.cfg.distributed.timeout, store) as ranks:
-        return train(job, ranks, stop)
+    return train(job, stop, store)
 
 
 def _outside_world(cfg: Config) -> int | None:

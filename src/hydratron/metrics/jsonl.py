@@ -22,6 +22,10 @@ def rewind(path: Path, last_step: int | None) -> Row | None:
     return row
 
 
+def read(path: Path) -> list[Row]:
+    return [row for row, _ in _rows_and_ends(path)]
+
+
 def append(path: Path, row: Mapping[str, Any]) -> None:
     # JSON has no NaN or infinity, and strict readers refuse a file with them.
     finite = {key: value if math.isfinite(value) else None for key, value in row.items()}

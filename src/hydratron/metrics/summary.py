@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hydratron.metrics.timers import PHASES, Interval
+from hydratron.metrics.timers import CALLBACKS, PHASES, Interval
 
 
 def time_keys(intervals: Sequence[Interval], steps: int, with_phases: bool = True) -> dict[str, float]:
@@ -26,4 +26,10 @@ def _by_key(interval: Interval) -> dict[str, float]:
         for path, seconds in interval.phases.items()
         if path not in PHASES
     }
+    if each := [seconds for path, seconds in interval.phases.items() if _is_callback(path)]:
+        parts[f"other/{CALLBACKS}"] = sum(each)
     return {"step": interval.seconds, **main, "other": interval.seconds - sum(main.values()), **parts}
+
+
+def _is_callback(path: str) -> bool:
+    return path.rpartition("/")[0] == CALLBACKS

@@ -19,14 +19,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from hydratron.metrics.clocks import Clock, HostClock
+from hydratron.config.schema import TimersConfig
+from hydratron.metrics.clocks import Clock, CudaClock, HostClock
 
 log = logging.getLogger(__name__)
 
 PHASES = ("data", "forward", "backward", "grad_sync", "optimizer", "eval", "checkpoint")
+CALLBACKS = "callbacks"  # a part of `other`, with a part for each of the user's
 
 
 class Span(NamedTuple):
+    """One bar of the trace."""
+
     path: str
     start: float  # seconds since the epoch
     seconds: float
@@ -43,6 +47,8 @@ class Interval:
 
 
 class Timers:
+    """One rank's timers."""
+
     def __init__(self, level: str = "phases", clock: Clock | None = None, sections: bool = False) -> None:
         self._level, self._clock, self._sections = level, clock or HostClock(), sections
         self._depth = {"minimal": 0, "phases": 1}.get(level, 1000)
@@ -52,6 +58,12 @@ class Timers:
         self._closed_gaps: list[tuple[str, Any, Any]] = []
         self._origin = self._clock.mark()
         self.last_change = time.monotonic()
+
+    @classmethod
+    def of(cls, cfg: TimersConfig, device_type: str, rank: int) -> Self:
+        return cls(
+            cfg.level, CudaClock() if device_type == "cuda" else HostClock(), cfg.sections and rank == 0
+        )
 
     @property
     def current(self) -> str:
@@ -68,6 +80,17 @@ class Timers:
             # An exception may have skipped the `stop` of a timer that Megatron started in here.
             while len(self._open) > depth:
                 self._stop()
+
+    @contextmanager
+    def part(self, name: str) -> Iterator[None]:
+        """Time the user's own code as "phase/name", also at the level that leaves out other parts."""
+        start = self._clock.mark() if self._depth else None
+        try:
+            yield
+        finally:
+            if start is not None:
+                path = f"{self._open[0][0]}/{name}" if self._open else name
+                self._closed.append((path, start, self._clock.mark()))
 
     @contextmanager
     def gaps(self, name: str) -> Iterator[None]:

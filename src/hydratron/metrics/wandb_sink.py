@@ -9,10 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hydratron.config.data import redact
+from hydratron.config.redaction import redact
 from hydratron.config.schema import WandbConfig
 from hydratron.metrics.jsonl import Row
 from hydratron.metrics.wandb_account import has_credentials, own_mode, own_project, own_settings
+from hydratron.run.folder import RunFolder
 from hydratron.waiting import announced
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ class WandbSink:
             with announced("waiting for wandb to finish"):
                 self._thread.join(2 if failed else UPLOAD_SECONDS + 20)
         if self._thread.is_alive() and not failed:
-            self._explain_timeout(self._run_dir / "wandb/latest-run")
+            self._explain_timeout(RunFolder(self._run_dir).wandb / "latest-run")
 
     def _work(self) -> None:
         # Twice, as a scheduler's SIGTERM also ends wandb's service, while the run still has a step to log.
@@ -117,7 +118,7 @@ class WandbSink:
             ),
         )
         # One start at a time, as `wandb sync` gives up on the rest after a file that a kill cut off.
-        starts = f"{shlex.quote(str(self._run_dir / 'wandb'))}/offline-run-*"
+        starts = f"{shlex.quote(str(RunFolder(self._run_dir).wandb))}/offline-run-*"
         upload = f'offline. To upload: for start in {starts}; do wandb sync "$start"; done'
         log.info("wandb: %s", upload if run.offline else run.url)
         return run

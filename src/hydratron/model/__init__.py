@@ -1,1 +1,1 @@
-"""From a transformers config to a Megatron `GPTModel`. Describing a model needs no torch."""
+"""From a transformers config to this rank's part of a Megatron `GPTModel`. Describing one needs no torch."""

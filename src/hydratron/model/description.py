@@ -1,10 +1,8 @@
 """From the `model` section of the config to a checked transformers config, for presets and the hub alike."""
 
-import json
-import os
-from contextlib import nullcontext
+from collections import defaultdict
 from copy import deepcopy
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,35 +11,48 @@ from pydantic import ValidationError
 from hydratron.config.compose import did_you_mean, explain
 from hydratron.config.layout import Shape
 from hydratron.config.schema import ModelConfig
-from hydratron.errors import JSON_ERRORS, UserError
+from hydratron.errors import UserError
 from hydratron.model.architecture import Architecture
 from hydratron.model.families import Family, family_of
+from hydratron.model.hub import read_config
+from hydratron.model.layers.attention import check_heads
+from hydratron.model.layers.custom import with_custom_sublayers
+from hydratron.model.naming import check_patterns
 from hydratron.model.overrides import ROPE_KEYS, Fields, check_windows, overridden
 
-ACTIVATIONS = ("silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu")
 ROPE_TYPES = tuple(ROPE_KEYS)
 # Fields of any family that leave the computation as it is.
 GENERAL_FIELDS = frozenset({"model_type", "bos_token_id", "eos_token_id", "pad_token_id", "use_cache"})
 # Fields that transformers honours in any family's config, although none declares them, with their defaults.
 UNDECLARED_FIELDS = {"is_causal": True, "per_layer_config": None}
-SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
 
 @dataclass(frozen=True)
 class Description:
-    config: Any  # a transformers config
-    family: Family
+    """All that is known about a model before it is built."""
+
+    hf_config: Any
     arch: Architecture
+    standard: Architecture  # what transformers builds from the config, without the user's own sublayers
 
     @property
     def shape(self) -> Shape:
-        return _shape(self.config.to_dict())
+        return _shape(self.hf_config.to_dict())
 
     def identity(self) -> dict[str, Any]:
-        """All that decides what the weights mean."""
-        fields = {"model_type": self.config.model_type, **asdict(self.arch)}
-        del fields["init_std"], fields["frozen_id"]
-        return json.loads(json.dumps(fields))
+        """All in the transformers config that decides what the weights mean.
+
+        It is never stored. A checkpoint's is worked out from its config, so a new field changes no old run.
+        """
+        arch = self.standard
+        found = {name: getattr(arch, name) for name in ("vocab", "hidden", "max_positions", "rope", "tied")}
+        found |= {"model_type": self.hf_config.model_type, "layers": len(arch.layers)}
+        values = defaultdict(list)
+        for _, slot, sublayer in arch.sublayers():
+            for name, value in vars(sublayer).items():
+                if name not in ("hidden", "size"):  # those follow from the model's
+                    values[f"{slot}.{name}"].append(value)
+        return found | {key: each if len(set(each)) > 1 else each[0] for key, each in values.items()}
 
 
 def preset_shape(cfg: ModelConfig) -> Shape | None:
@@ -50,32 +61,8 @@ def preset_shape(cfg: ModelConfig) -> Shape | None:
         return None
     _check_overrides(cfg.config, family_of(_model_type(cfg.config)))
     shape = _shape(cfg.config, prefix="model.config.")
-    _check_heads(shape.heads, shape.kv_heads or shape.heads)
+    check_heads(shape.heads, shape.kv_heads or shape.heads)
     return shape
-
-
-def fetch(path: str, patterns: list[str]) -> Path:
-    """A model's folder. From the hub, only the top-level files that match are downloaded."""
-    if Path(path, "checkpoints").is_dir() and not Path(path, "config.json").exists():
-        raise UserError(f"model.path={path} is a run. Name what `hydratron export` makes of it.")
-    if Path(path).is_dir():
-        return Path(path)
-    if Path(path).exists() or path.startswith(("/", ".", "~")) or path.count("/") > 1:
-        raise UserError(f"model.path={path} is not a folder; name the one that holds config.json")
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
-    from huggingface_hub.utils import disable_progress_bars
-
-    try:
-        quiet = patterns is SMALL_FILES or os.environ.get("LOCAL_RANK", "0") != "0"
-        quiet = quiet or isinstance(try_to_load_from_cache(path, "model.safetensors"), str)
-        with disable_progress_bars() if quiet else nullcontext():
-            return Path(snapshot_download(path, allow_patterns=patterns, ignore_patterns=["*/*"]))
-    except Exception as error:  # the hub's client raises many kinds, with no common base
-        reason = str(error).strip().splitlines()[0]
-        raise UserError(
-            f"model.path={path} is neither a folder nor a model that the hub serves to you ({reason}). "
-            "Check the spelling, and use `hf auth login` for a gated model."
-        ) from None
 
 
 def describe(
@@ -123,11 +110,21 @@ def describe_fields(fields: Fields) -> Description:
     except Exception as error:  # transformers validates with exceptions of its own
         raise UserError(f"the model's config is not valid: {' '.join(str(error).split())}") from None
     _check_fields(config, family)
-    arch = family.describe(config)
-    _check_architecture(arch)
+    arch = replace(family.describe(config), naming=family.naming)
+    _check_rope(arch)
     if getattr(config, "head_dim", 0) is None:  # which transformers' Ministral cannot load
-        config.head_dim = arch.head_dim
-    return Description(config, family, arch)
+        config.head_dim = arch.rotary_dim
+    return Description(config, arch, standard=arch)
+
+
+def customised(model: Description, cfg: ModelConfig) -> Description:
+    """With the user's own sublayers, which imports their code, and with `model.freeze`."""
+    arch = with_custom_sublayers(model.standard, cfg, model.hf_config) if cfg.sublayers else model.standard
+    arch = replace(arch, freeze=tuple(cfg.freeze))
+    check_patterns("model.freeze", cfg.freeze, arch.tensors)
+    if all(spec.is_frozen for spec in arch.tensors):
+        raise UserError("model.freeze leaves nothing to train; to only evaluate, set trainer.steps=0 instead")
+    return replace(model, arch=arch)
 
 
 def dropout_fields(config: Any) -> dict[str, float]:
@@ -166,18 +163,6 @@ def _is_dropout(name: str) -> bool:
     return name.endswith(("_pdrop", "_dropout"))
 
 
-def read_config(path: Path) -> Fields:
-    try:
-        fields = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        raise UserError(f"{path.parent} has no config.json, so it is not a transformers model") from None
-    except JSON_ERRORS as error:
-        raise UserError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(fields, dict):
-        raise UserError(f"{path} must hold a JSON object")
-    return fields
-
-
 def _check_overrides(overrides: dict[str, Any], family: Family) -> None:
     for name, value in overrides.items():
         if _is_dropout(name):
@@ -205,24 +190,12 @@ def _check_fields(config: Any, family: Family) -> None:
         )
 
 
-def _check_heads(heads: int, kv_heads: int) -> None:
-    if heads % kv_heads:
-        raise UserError(f"num_key_value_heads={kv_heads} does not divide num_attention_heads={heads}")
-
-
-def _check_architecture(arch: Architecture) -> None:
-    _check_heads(arch.heads, arch.kv_heads)
-    if arch.activation not in ACTIVATIONS:
-        raise UserError(f"the activation {arch.activation!r} is not supported; these are: {ACTIVATIONS}")
-    if arch.experts and not 1 <= arch.top_k <= arch.experts:
-        raise UserError(f"num_experts_per_tok={arch.top_k} must be between 1 and the {arch.experts} experts")
-    if any(window is not None and window < 1 for window in arch.windows):
-        raise UserError("sliding_window must be at least 1, or null for none")
+def _check_rope(arch: Architecture) -> None:
     if arch.rope is None:
         return
     if arch.rope["rope_type"] not in ROPE_TYPES:
         raise UserError(f"rope_type={arch.rope['rope_type']!r} is not supported; these are: {ROPE_TYPES}")
     if arch.rope.get("partial_rotary_factor", 1) != 1:
         raise UserError("the config field partial_rotary_factor is not supported")
-    if arch.head_dim % 2:
-        raise UserError(f"rotary positions need an even head size, not {arch.head_dim}")
+    if arch.rotary_dim % 2:
+        raise UserError(f"rotary positions need an even head size, not {arch.rotary_dim}")

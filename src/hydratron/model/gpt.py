@@ -1,5 +1,6 @@
-"""Megatron's `GPTModel` with the tuned layer and loss, cut into this rank's pipeline chunks."""
+"""Megatron's `GPTModel` with our layers and head, cut into this rank's pipeline chunks."""
 
+from collections import Counter
 from typing import Any
 
 import torch
@@ -8,120 +9,134 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import MegatronModule, ModuleSpec, TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_layer import BaseTransformerLayer
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from hydratron.config.layout import Layout
 from hydratron.engine import cpu, optional
-from hydratron.model.architecture import Architecture
-from hydratron.model.head import OutputLoss
-from hydratron.model.inputs import MicroBatch, context_slice
-from hydratron.model.modules.attention import Attention, rotation_tables
-from hydratron.model.modules.blocks import Blueprint, Mlp, Norm
-from hydratron.model.modules.experts import MixtureOfExperts
+from hydratron.model.description import Description
+from hydratron.model.head import LossFunction, OutputLayer
+from hydratron.model.micro_batch import MicroBatch
+from hydratron.model.modules.context import BuildContext, LayerInputs, Terms
+from hydratron.model.sequence import own_positions
 
 
-class Layer(MegatronModule, BaseTransformerLayer):
-    def __init__(self, config: Any, blueprint: Blueprint, index: int, **_: Any) -> None:
+def _apply(sublayer: nn.Module, x: Tensor, inputs: LayerInputs, terms: Any) -> Tensor:
+    out = sublayer(x, inputs)
+    if isinstance(out, tuple):
+        terms.update(out[1])
+        return out[0]
+    return out
+
+
+class DecoderLayer(MegatronModule, BaseTransformerLayer):
+    """The modules of one `Layer`. Megatron builds it, and passes its own `config` by that name."""
+
+    def __init__(self, config: Any, context: BuildContext, index: int, **_: Any) -> None:
         super().__init__(config)
-        arch = blueprint.arch
-        self.layer_number, self.recompute = index + 1, blueprint.recompute
-        self.input_layernorm = Norm(config, arch.hidden, arch.norm_eps)
-        self.self_attention = Attention(config, blueprint, arch.windows[index])
-        self.pre_mlp_layernorm = Norm(config, arch.hidden, arch.norm_eps)
-        self.mlp = MixtureOfExperts(config, blueprint, index + 1) if arch.experts else Mlp(config, blueprint)
+        self.layer_number = index + 1
+        for slot, sublayer in context.arch.layers[index]._asdict().items():
+            self.add_module(slot, sublayer.build(context.of(index, slot)))
 
-    def forward(self, hidden_states: Tensor, attention_mask: MicroBatch, **_: Any) -> tuple[Tensor, None]:
-        """Megatron's block hands each layer the mask untouched, so the micro-batch travels in its place."""
-        if self.recompute and self.training:
-            options = {"use_reentrant": False, "preserve_rng_state": False}
-            return checkpoint(self._compute, hidden_states, attention_mask, **options), None  # type: ignore[arg-type]
-        return self._compute(hidden_states, attention_mask), None
-
-    def _compute(self, x: Tensor, batch: MicroBatch) -> Tensor:
-        x = x + self.self_attention(self.input_layernorm(x), batch)
-        return x + self.mlp(self.pre_mlp_layernorm(x), batch)
+    def forward(self, x: Tensor, inputs: LayerInputs) -> tuple[Tensor, Terms]:
+        terms: Any = Counter()
+        for norm, block in (self.attention_norm, self.attention), (self.mlp_norm, self.mlp):
+            x = x + _apply(block, _apply(norm, x, inputs, terms), inputs, terms)
+        return x, dict(terms)
 
 
 class Gpt(GPTModel):
-    """Returns the summed loss on the last pipeline stage, and hidden states before it."""
+    """One pipeline chunk. Hidden states are [this rank's positions, rows, hidden]."""
 
-    rotation: tuple[Tensor, ...] = ()
-    frozen_id: int | None = None
+    context: BuildContext
+    recompute: bool
 
-    def forward(self, batch: MicroBatch) -> Tensor:
-        hidden = self._embed(batch) if self.pre_process else None
-        if self.rotation:
-            cos, sin = (table[batch.positions].unsqueeze(2) for table in self.rotation)
-            batch.rotation = cos, sin
-        hidden = self.decoder(hidden_states=hidden, attention_mask=batch)
+    def forward(self, batch: MicroBatch, loss: LossFunction) -> tuple[Tensor, Terms]:
+        """The loss in the last chunk, and hidden states before it."""
+        hidden = self._embed(batch) if self.pre_process else self.decoder.input_tensor
+        rotation: Any = tuple(table[batch.positions.T].unsqueeze(2) for table in self.context.rotation)
+        inputs = LayerInputs(rotation or None, batch.document_lengths, batch.row_weights)
+        terms: Any = Counter()
+        for layer in self.decoder.layers:
+            if self.recompute and self.training:
+                hidden, own = checkpoint(layer, hidden, inputs, use_reentrant=False, preserve_rng_state=False)
+            else:
+                hidden, own = layer(hidden, inputs)
+            terms.update(own)
         if not self.post_process:
-            return hidden.contiguous()  # to be sent
+            return hidden.contiguous(), dict(terms)  # to be sent
+        hidden = _apply(self.decoder.final_layernorm, hidden, inputs, terms)
+        root, own = self.output_layer(hidden, self.output_weight, batch, loss)
+        return root, dict(terms) | own
+
+    @property
+    def output_weight(self) -> Tensor:
         own = self.output_layer.weight
-        return self.output_layer(
-            hidden, self.shared_embedding_or_output_weight() if own is None else own, batch
-        )
+        return self.shared_embedding_or_output_weight() if own is None else own
 
     def _embed(self, batch: MicroBatch) -> Tensor:
-        positions = batch.positions[context_slice(len(batch.positions))].T.expand_as(batch.tokens)
-        hidden = self.embedding(input_ids=batch.tokens, position_ids=positions)
-        if self.frozen_id is None:
+        seq_len, frozen_id = batch.tokens.shape[1], self.context.arch.frozen_id
+        tokens = batch.tokens[:, own_positions(seq_len)]
+        positions = batch.positions[:, own_positions(seq_len)].expand_as(tokens)
+        hidden = self.embedding(input_ids=tokens, position_ids=positions)
+        if frozen_id is None:
             return hidden
-        first = mpu.get_tensor_model_parallel_rank() * len(hidden) if self.config.sequence_parallel else 0
-        frozen = batch.tokens.T[first : first + len(hidden), :, None] == self.frozen_id
+        frozen = batch.tokens.T[own_positions(seq_len, self.config.sequence_parallel), :, None] == frozen_id
         return torch.where(frozen.contiguous(), hidden.detach(), hidden)
 
 
-def build_chunks(
-    blueprint: Blueprint,
-    hf_config: Any,
-    layout: Layout,
-    seq_len: int,
-    dtype: torch.dtype,
-    device: torch.device,
-) -> list[Gpt]:
+def build_chunks(context: BuildContext, recompute: bool) -> list[Gpt]:
     """This rank's parts of the model. Their weights are still to be filled in."""
-    arch = blueprint.arch
-    config = megatron_config(arch, layout, dtype)
-    depths = layout.stage_layers(arch.layers)
-    tables = rotation_tables(hf_config, arch.head_dim, seq_len) if arch.rope else ()
-    rotation = tuple(table.to(device, dtype) for table in tables)
-    chunks = []
-    for number in range(layout.vpp):
-        stage = number * layout.pp + mpu.get_pipeline_model_parallel_rank()
-        indices = range(sum(depths[:stage]), sum(depths[: stage + 1]))
-        layers = [ModuleSpec(Layer, params={"blueprint": blueprint, "index": index}) for index in indices]
+    arch, layout, chunks = context.arch, context.layout, []
+    for number, indices in enumerate(
+        layout.chunk_layers(len(arch.layers), mpu.get_pipeline_model_parallel_rank())
+    ):
+        layers = [ModuleSpec(DecoderLayer, params={"context": context, "index": index}) for index in indices]
         with cpu.constructing(), optional.hidden_variables():
             chunk = Gpt(
-                config=config,
-                transformer_layer_spec=TransformerBlockSubmodules(layer_specs=layers, layer_norm=Norm),
+                config=context.megatron_config,
+                transformer_layer_spec=TransformerBlockSubmodules(layer_specs=layers),
                 vocab_size=arch.padded_vocab(layout.tp),
                 max_sequence_length=arch.max_positions,
-                pre_process=stage == 0,
-                post_process=stage == len(depths) - 1,
+                pre_process=indices.start == 0,
+                post_process=indices.stop == len(arch.layers),
                 share_embeddings_and_output_weights=arch.tied,
                 position_embedding_type="none" if arch.rope else "learned_absolute",
                 **({"vp_stage": number} if layout.vpp > 1 else {}),
             )
-        if chunk.post_process:
-            chunk.output_layer = OutputLoss(config, blueprint, chunk.output_layer.weight)
-        chunk.rotation, chunk.frozen_id = rotation, arch.frozen_id
-        chunks.append(chunk.to(device, dtype))
+        _attach_ends(chunk, context)
+        chunk.context, chunk.recompute = context, recompute
+        for param in chunk.parameters():  # not buffers, as bf16 would ruin a table of frequencies
+            param.data = param.data.to(context.device, context.megatron_config.params_dtype)
+        chunks.append(chunk.to(context.device))
     return chunks
 
 
-def megatron_config(arch: Architecture, layout: Layout, dtype: torch.dtype) -> TransformerConfig:
-    interleaved = layout.vpp > 1
+def _attach_ends(chunk: Gpt, context: BuildContext) -> None:
+    ends = context.of(None, "ends")
+    if chunk.pre_process:
+        for name, param in chunk.embedding.named_parameters("embedding"):
+            ends.bind(param, name)
+            vars(param).pop("sequence_parallel", None)  # positions are added before the sequence is cut
+    if chunk.post_process:
+        chunk.decoder.final_layernorm = context.arch.final_norm.build(context.of(None, "final_norm"))
+        if (weight := chunk.output_layer.weight) is not None:
+            ends.bind(
+                weight, "embedding.word_embeddings.weight" if context.arch.tied else "output_layer.weight"
+            )
+            vars(weight)["is_tied_copy"] = context.arch.tied
+        chunk.output_layer = OutputLayer(context, weight)
+
+
+def megatron_config(model: Description, layout: Layout, dtype: torch.dtype) -> TransformerConfig:
+    """Megatron only checks the sizes within a layer, as it builds none of those parts."""
+    arch, shape, interleaved = model.arch, model.shape, layout.vpp > 1
     config = TransformerConfig(
-        num_layers=arch.layers,
+        num_layers=len(arch.layers),
         hidden_size=arch.hidden,
-        ffn_hidden_size=arch.ffn,
-        num_attention_heads=arch.heads,
-        num_query_groups=arch.kv_heads,
-        kv_channels=arch.head_dim,
-        normalization="RMSNorm" if arch.rms_norm else "LayerNorm",
-        layernorm_epsilon=arch.norm_eps,
-        qk_layernorm=arch.qk_norm,  # Megatron then sums their gradients over the heads of all ranks
+        num_attention_heads=shape.heads,
+        num_query_groups=shape.kv_heads,
+        qk_layernorm=any(spec.role == "q_norm" for spec in arch.tensors),
         hidden_dropout=0.0,
         attention_dropout=0.0,
         perform_initialization=False,
@@ -139,7 +154,7 @@ def megatron_config(arch: Architecture, layout: Layout, dtype: torch.dtype) -> T
         overlap_p2p_comm=interleaved,
         batch_p2p_comm=not interleaved,
         batch_p2p_sync=False,
-        **_uneven_stages(layout.stage_layers(arch.layers)),
+        **_uneven_stages(layout.stage_layers(len(arch.layers))),
     )
     # Given this, the constructor would ask for Megatron's own expert layers.
     config.expert_model_parallel_size = layout.ep

@@ -1,10 +1,11 @@
-"""The output layer and its cross-entropy in one pass that holds only a chunk of the logits.
+"""The output layer. It never holds more than a chunk of the logits.
 
-Each chunk's gradient is computed while its logits are at hand, so they are neither kept nor computed
-twice. That fixes the loss's own gradient at 1, which holds because bf16 and fp32 need no loss scaling.
-Unsupervised positions never reach the output layer.
+`map`, `scores` and `log_probs` are ordinary differentiable functions, which compute a chunk's logits again
+going backward. `minimise` is the faster way for a loss that is a plain sum over tokens.
 """
 
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,75 +14,171 @@ from megatron.core import parallel_state as mpu
 from megatron.core.tensor_parallel import (
     copy_to_tensor_model_parallel_region,
     gather_from_sequence_parallel_region,
+    gather_from_tensor_model_parallel_region,
 )
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from hydratron.model.inputs import MicroBatch
-from hydratron.model.kernels.matmul import add_weight_grad, already_added, project
+from hydratron.data import IGNORE
+from hydratron.model.kernels.matmul import add_weight_grad, already_added, linear, project
 from hydratron.model.limits import CHUNK_LOGITS
-from hydratron.model.modules.blocks import Blueprint
+from hydratron.model.micro_batch import MicroBatch
+from hydratron.model.modules.context import BuildContext, Terms
+from hydratron.model.scores import TokenScores
+from hydratron.model.sequence import whole_rows
+
+# From the last norm's output, a rank's loss to back-propagate and its share of each summed term.
+LossFunction = Callable[[Tensor, "Head", MicroBatch], tuple[Tensor, Terms]]
 
 
-class OutputLoss(nn.Module):
-    """Returns this vocabulary shard's part of the summed loss; the parts of all ranks add up to it."""
+class Head:
+    """What an objective gets in place of the logits."""
 
-    def __init__(self, config: Any, blueprint: Blueprint, weight: nn.Parameter | None) -> None:
-        super().__init__()
-        self.weight = weight  # None where the embedding on this stage is used instead
-        self.sequence_parallel, self.tp = config.sequence_parallel, config.tensor_model_parallel_size
-        self.cross_entropy = blueprint.kernels.cross_entropy
-        shard = blueprint.arch.padded_vocab(self.tp) // self.tp
-        self.first_id = mpu.get_tensor_model_parallel_rank() * shard
-        self.real_ids = max(0, min(shard, blueprint.arch.vocab - self.first_id))
+    def __init__(self, weight: Tensor, context: BuildContext) -> None:
+        self._weight, self._kernels, self._layout = weight, context.kernels, context.layout
+        self.vocab_size = context.arch.vocab
+        self._first_id = mpu.get_tensor_model_parallel_rank() * len(weight)
+        self._real_ids = max(0, min(len(weight), self.vocab_size - self._first_id))
 
-    def forward(self, hidden: Tensor, weight: Tensor, batch: MicroBatch) -> Tensor:
-        if self.sequence_parallel:
+    def map(self, function: Callable[..., Tensor], hidden: Tensor, *per_token: Tensor) -> Tensor:
+        """Call `function(logits, *per_token)` on chunks of tokens, with fp32 logits of [tokens, vocabulary].
+
+        `hidden` is [..., hidden]. Each of `per_token`, and the result, begin with the same axes.
+        """
+
+        def on_chunk(x: Tensor, *rest: Tensor) -> Tensor:
+            logits = gather_from_tensor_model_parallel_region(linear(x, self._weight, is_only_use=False))
+            return function(logits[:, : self.vocab_size].float(), *rest)
+
+        axes, size = hidden.shape[:-1], self._chunk_tokens(self.vocab_size)
+        flat = copy_to_tensor_model_parallel_region(hidden.to(self._weight.dtype).contiguous())
+        columns = (each.flatten(0, len(axes) - 1).split(size) for each in (flat, *per_token))
+        if len(chunks := list(zip(*columns, strict=True))) == 1:
+            return on_chunk(*chunks[0]).unflatten(0, axes)
+        results = [
+            checkpoint(on_chunk, *each, use_reentrant=False, preserve_rng_state=False) for each in chunks
+        ]
+        return torch.cat(results).unflatten(0, axes)
+
+    def scores(self, hidden: Tensor, labels: Tensor) -> TokenScores:
+        """Each in the shape of `labels`. Where a label is IGNORE, they are those of token 0."""
+
+        def both(logits: Tensor, targets: Tensor) -> Tensor:
+            log_z = logits.logsumexp(-1)
+            return torch.stack([logits.gather(1, targets[:, None])[:, 0] - log_z, log_z], -1)
+
+        targets = labels.clamp(min=0)
+        log_prob, log_z = self.map(both, hidden, targets).unbind(-1)
+        return TokenScores(log_prob, log_z, targets)
+
+    def log_probs(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        """The log-probability of each label, and 0 where it is IGNORE."""
+        return self.scores(hidden, labels).log_prob.where(labels != IGNORE, 0)
+
+    def whole_rows(self, hidden: Tensor) -> Tensor:
+        """From this rank's [positions, rows, hidden] to [rows, all positions, hidden]."""
+        if self._layout.sequence_parallel:  # every `tp` rank will have the whole gradient
+            hidden = gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False)
+        return whole_rows(hidden).transpose(0, 1).contiguous()
+
+    def minimise(
+        self, token_loss: Callable[[TokenScores], tuple[Tensor, Terms]], hidden: Tensor, batch: MicroBatch
+    ) -> tuple[Tensor, Terms]:
+        """Differentiate each chunk's loss while its logits are at hand, and skip unsupervised positions.
+
+        The weight's gradient is added here and now. So this returns no loss that could be weighted, but a
+        stand-in whose backward pass carries the rest of the gradient into the layers, and the summed terms.
+        """
+        if self._layout.sequence_parallel:
             hidden = gather_from_sequence_parallel_region(hidden)
         else:
             hidden = copy_to_tensor_model_parallel_region(hidden)
-        hidden = hidden.flatten(0, 1).index_select(0, batch.supervised)
-        if torch.is_grad_enabled():
-            return _Loss.apply(hidden, weight, batch.targets, self)
-        return self.run(hidden, weight, batch.targets, None)
+        hidden = hidden.flatten(0, 1).index_select(0, batch.supervised)  # [tokens, hidden]
+        grad = torch.empty_like(hidden) if torch.is_grad_enabled() else None
+        sums: Terms = defaultdict(lambda: hidden.new_zeros((), dtype=torch.float64))
+        size = self._chunk_tokens(len(self._weight))
+        with torch.no_grad():
+            for chunk in (slice(start, start + size) for start in range(0, max(1, len(hidden)), size)):
+                out = None if grad is None else grad[chunk]
+                for name, total in self._chunk(token_loss, hidden[chunk], batch.targets[chunk], out).items():
+                    sums[name] += total
+        return _Gradient.apply(hidden, grad), dict(sums)
 
-    def run(self, hidden: Tensor, weight: Any, targets: Tensor, grad_hidden: Tensor | None) -> Tensor:
-        local = (targets - self.first_id)[:, None]
-        owned = ((local >= 0) & (local < self.real_ids)).float()
-        local = local.clamp(0, len(weight) - 1)
-        total = hidden.new_zeros((), dtype=torch.float64)
-        rows = max(1, CHUNK_LOGITS[hidden.device.type] // len(weight) // 32) * 32
-        for start in range(0, len(hidden), rows):
-            chunk = slice(start, start + rows)
-            logits = project(hidden[chunk], weight)
-            logits[:, self.real_ids :] = -1e30  # finite, as a shard may hold nothing but padding
-            log_total, training = self._log_total(logits), grad_hidden is not None
-            loss, grad = self.cross_entropy(logits, local[chunk], owned[chunk], log_total, training)
-            total += loss
-            if grad_hidden is not None:
-                grad_hidden[chunk] = project(grad, weight.T)
-                add_weight_grad(weight.main_grad, grad, hidden[chunk])
-        return total
+    def _chunk(self, token_loss: Any, hidden: Tensor, targets: Tensor, grad_hidden: Tensor | None) -> Terms:
+        weight: Any = self._weight
+        local = (targets - self._first_id)[:, None]
+        owned, local = (local >= 0) & (local < self._real_ids), local.clamp(0, len(weight) - 1)
+        logits = project(hidden, weight)  # [tokens, this rank's vocabulary]
+        logits[:, self._real_ids :] = -1e30  # finite, as a shard may hold nothing but padding
+        log_prob, own_log_z, kept = self._kernels.softmax_scores(logits, local)
+        log_prob, log_z = self._over_all_shards(log_prob, own_log_z, owned)
+        with torch.set_grad_enabled(grad_hidden is not None):
+            leaves = [each[:, 0].detach().requires_grad_() for each in (log_prob, log_z)]
+            loss, terms = token_loss(TokenScores(leaves[0], leaves[1], targets))
+        if grad_hidden is not None:
+            by_prob, by_z = (
+                each[:, None] for each in torch.autograd.grad(loss, leaves, materialize_grads=True)
+            )
+            # The logits' gradient is scale * softmax + pull at the target. The scale is applied to the small
+            # matrices instead, which saves a pass over the logits, so it must not be 0 where there is a pull.
+            scale, pull = (by_z - by_prob) * (own_log_z - log_z).exp(), by_prob * owned
+            scale = torch.where(scale.abs() < 1e-9 * pull.abs(), 1e-9 * pull, scale)
+            pull = torch.where(scale == 0, 0, pull / scale)
+            grad = self._kernels.softmax_gradient(kept, own_log_z, local, pull).to(hidden.dtype)
+            grad_hidden.copy_(project(grad, weight.T).mul_(scale))
+            if weight.requires_grad:
+                add_weight_grad(weight.main_grad, grad, hidden.clone().mul_(scale))
+        return terms
 
-    def _log_total(self, logits: Tensor) -> Tensor | None:
-        if self.tp == 1:
-            return None
-        mine = logits.float().logsumexp(-1)
-        parts = mine.new_empty(self.tp, len(mine))
-        dist.all_gather(list(parts), mine, group=mpu.get_tensor_model_parallel_group())
-        return parts.logsumexp(0)[:, None]
+    def _over_all_shards(self, log_prob: Tensor, log_z: Tensor, owned: Tensor) -> tuple[Tensor, Tensor]:
+        if self._layout.tp == 1:
+            return log_prob, log_z
+        mine = torch.stack([(log_prob + log_z).where(owned, 0), log_z])  # the first is the target's logit
+        shards = mine.new_empty(self._layout.tp, *mine.shape)
+        dist.all_gather(list(shards), mine, group=mpu.get_tensor_model_parallel_group())
+        log_z = shards[:, 1].logsumexp(0)
+        return shards[:, 0].sum(0) - log_z, log_z
+
+    def _chunk_tokens(self, width: int) -> int:
+        return max(1, CHUNK_LOGITS[self._weight.device.type] // width // 32) * 32
 
 
-class _Loss(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, head: OutputLoss) -> Tensor:
-        grad_hidden = torch.empty_like(hidden)
-        loss = head.run(hidden, weight, targets, grad_hidden)
-        ctx.save_for_backward(grad_hidden)
-        ctx.own_weight = head.weight
-        return loss
+class OutputLayer(nn.Module):
+    """Takes the place of Megatron's, and applies the loss."""
 
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def __init__(self, context: BuildContext, weight: nn.Parameter | None) -> None:
+        super().__init__()
+        self.context, self.weight = context, weight  # None where this stage's embedding is used instead
+
+    def forward(
+        self, hidden: Tensor, weight: Tensor, batch: MicroBatch, loss: LossFunction
+    ) -> tuple[Tensor, Terms]:
+        root, terms = loss(hidden, Head(weight, self.context), batch)
         # A weight shared with this stage's embedding is reported by the embedding, which finishes last.
-        grad_weight = None if ctx.own_weight is None else already_added(ctx.own_weight)
-        return ctx.saved_tensors[0], grad_weight, None, None
+        return root if self.weight is None else _WeightDone.apply(root, self.weight), terms
+
+
+class _Gradient(torch.autograd.Function):
+    """A scalar whose gradient with respect to `x` is the given one."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, grad: Tensor) -> Tensor:
+        ctx.save_for_backward(grad)
+        return x.new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return ctx.saved_tensors[0] * incoming, None
+
+
+class _WeightDone(torch.autograd.Function):
+    """Tells Megatron of a weight whose gradient goes straight into its buffer, after all of its uses."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, weight: Tensor) -> Tensor:
+        ctx.weight = weight
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
+        return grad, already_added(ctx.weight) if ctx.needs_input_grad[1] else None

@@ -42,7 +42,7 @@ def overridden(
 def check_windows(overrides: Fields, arch: Architecture) -> None:
     """Qwen's windows hang on three fields, and transformers ignores any one of them alone."""
     asked = [name for name in ("sliding_window", "use_sliding_window") if overrides.get(name)]
-    if asked and not any(arch.windows):
+    if asked and not any(getattr(layer.attention, "window", None) for layer in arch.layers):
         raise UserError(
             f"model.config.{asked[0]} leaves every layer without a sliding window. Set sliding_window, and "
             "in a Qwen also use_sliding_window=true and, if it is dense, max_window_layers (the first layer "

@@ -1,122 +1,110 @@
-"""The two sources of a new run's weights: a seed, and a transformers model's safetensors files.
+"""A model's weights on this rank, however they are cut. They need no optimizer."""
 
-Both fill in one tile of a tensor at a time, so each rank draws or reads only what it holds.
-"""
-
-import json
-import math
-import re
-import zlib
-from collections.abc import Callable
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
+import torch.distributed as dist
+from megatron.core import parallel_state as mpu
+from torch import Tensor
 
-from hydratron.errors import JSON_ERRORS, UserError
+from hydratron.config.compose import did_you_mean
+from hydratron.errors import UserError
 from hydratron.model.architecture import Architecture
-from hydratron.model.description import Description
-from hydratron.model.shards import Tile
-from hydratron.model.tensors import TensorSpec, named_tensors, tensor_specs
-
-WeightSource = Callable[[TensorSpec, Tile, torch.Tensor], None]
-
-WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
-_ROWS_PER_SEED = 256
-# Constants that older releases of transformers saved beside the weights.
-_BUFFERS = re.compile(r"(rotary_emb\.inv_freq|\.attn\.(masked_)?bias)$")
+from hydratron.model.shards import ParamShard, tiles_of
+from hydratron.model.tensors import NamedTensor, TensorSpec
+from hydratron.model.weight_sources import WeightSource
 
 
-def random_weights(arch: Architecture, seed: int) -> WeightSource:
-    """Each block of rows has its own generator, keyed by its place in the whole model."""
+class Weights:
+    """`names`, `get` and `set` deal in whole tensors, named and shaped as in transformers' files."""
 
-    def fill(spec: TensorSpec, tile: Tile, out: torch.Tensor) -> None:
-        if not spec.columns:
-            out.fill_(1.0 if spec.kind == "weight" else 0.0)
-            return
-        writes_to_residual = spec.role in ("proj", "fc2", "expert_fc2")
-        std = arch.init_std / math.sqrt(2 * arch.layers if writes_to_residual else 1)
-        (top, left), (rows, columns) = tile.offsets, tile.shape
-        for first in range(top - top % _ROWS_PER_SEED, top + rows, _ROWS_PER_SEED):
-            low, high = max(first, top), min(first + _ROWS_PER_SEED, top + rows)
-            generator = np.random.default_rng([seed, zlib.crc32(spec.key.encode()), *tile.place, first])
-            block = generator.standard_normal((high - first, *spec.columns), dtype=np.float32)
-            out[low - top : high - top] = torch.from_numpy(block[low - first :, left : left + columns] * std)
+    def __init__(self, chunks: Sequence[Any], arch: Architecture, device: torch.device) -> None:
+        self.arch, self.device = arch, device
+        params = (param for chunk in chunks for param in chunk.parameters())
+        self.shards = [_shard(param, number) for number, param in enumerate(params)]
+        self.version = 0  # counts the changes that no optimizer made
+        self._by_spec: dict[TensorSpec, list[ParamShard]] = defaultdict(list)
+        for shard in self.shards:
+            self._by_spec[shard.spec].append(shard)
 
-    return fill
+    @property
+    def names(self) -> list[str]:
+        return list(self.arch.named_tensors)
+
+    def get(self, name: str) -> Tensor:
+        """A copy in fp32. Every rank must ask for it, and every rank gets it."""
+        whole = self.own_part(self._named(name), lambda shard: shard.precise)
+        dist.all_reduce(whole)
+        return whole
+
+    def set(self, name: str, value: Tensor) -> None:
+        """Every rank must pass the same value."""
+        if tuple(value.shape) != (named := self._named(name)).shape:
+            raise UserError(f"{name} has the shape {named.shape}, not {tuple(value.shape)}")
+        rows = named.as_rows(value.detach().contiguous())
+        for shard in self.shards_of(named.spec):
+            for part, index in (each for tile in shard.tiles for each in tile.overlaps(named)):
+                part.view(shard.flat).copy_(rows[index])
+        self.update_range(named, value.detach().contiguous())
+        self.version += 1
+
+    def trainable(self) -> Iterator[ParamShard]:
+        return (shard for shard in self.shards if shard.param.requires_grad)
+
+    def shards_of(self, spec: TensorSpec) -> list[ParamShard]:
+        return self._by_spec.get(spec, [])
+
+    def own_part(
+        self, named: NamedTensor, of: Callable[[ParamShard], Tensor], owned_only: bool = True
+    ) -> Tensor:
+        """The whole tensor in fp32, with zeros wherever this rank is not the owner, or holds nothing."""
+        whole = torch.zeros(named.shape, device=self.device)
+        for shard in self.shards_of(named.spec):
+            for view, index in shard.views(named, of(shard)) if shard.is_owner or not owned_only else ():
+                named.as_rows(whole)[index].copy_(view)
+        return whole
+
+    def update_range(self, named: NamedTensor, whole: Tensor) -> None:
+        """Set the elements that this rank updates. The optimizer's step passes them on to the model."""
+        for shard in self.shards_of(named.spec):
+            for view, index in shard.views(named, shard.precise):
+                view.copy_(named.as_rows(whole)[index])
+
+    def fill(self, source: WeightSource) -> None:
+        """Set the weights and their master copies: a stale master would undo them at the first step."""
+
+        def fill_shard(shard: ParamShard) -> None:
+            initial, flat = vars(shard.param).pop("initial", None), shard.flat
+            in_place = flat.is_cpu and flat.dtype == torch.float32
+            values = flat.zero_() if in_place else torch.zeros(len(flat))
+            if initial is not None:
+                values.copy_(initial.flatten())
+            for tile in shard.tiles:
+                source(shard.spec, tile, tile.view(values))
+            if not in_place:
+                flat.copy_(values)
+                shard.precise.copy_(values[shard.start : shard.stop])
+
+        with ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool:
+            list(pool.map(fill_shard, self.shards))
+        self.version += 1
+
+    def _named(self, name: str) -> NamedTensor:
+        if name not in self.arch.named_tensors:
+            raise UserError(f"the model has no tensor {name}.{did_you_mean(name, self.names)}")
+        return self.arch.named_tensors[name]
 
 
-def pretrained_weights(folder: Path, model: Description) -> WeightSource:
-    stored = _match_tensors(folder, model)
-
-    def fill(spec: TensorSpec, tile: Tile, out: torch.Tensor) -> None:
-        top, bottom = tile.offsets[0], tile.offsets[0] + tile.shape[0]
-        columns = [slice(at, at + size) for at, size in zip(tile.offsets[1:], tile.shape[1:], strict=True)]
-        for tensor in named_tensors(model.family, spec, tile.place):
-            for span in tensor.spans:
-                low, high = max(span.row, top), min(span.row + span.rows, bottom)
-                if low < high:
-                    rows = slice(low - span.row + span.part_row, high - span.row + span.part_row)
-                    source = stored[tensor.name]
-                    values = source[(*columns, rows)].T if tensor.transposed else source[(rows, *columns)]
-                    out[low - top : high - top] = values
-
-    return fill
-
-
-def _match_tensors(folder: Path, model: Description) -> dict[str, Any]:
-    """Lazy slices of the files' tensors, which must be exactly the ones that the config describes."""
-    wanted = {
-        tensor.name: tensor.shape[::-1] if tensor.transposed else tensor.shape
-        for spec in tensor_specs(model.arch)
-        for index in spec.indices()
-        for tensor in named_tensors(model.family, spec, index)
-    }
-    embedding, output = (f"{model.family.modules[role][0]}.weight" for role in ("embedding", "output"))
-    base = embedding.split(".")[0] + "."  # a model saved without its head lacks this prefix
-    found = {
-        base + name if base + name in wanted else name: tensor
-        for name, tensor in _open_files(folder).items()
-        if not _BUFFERS.search(name)
-    }
-    if model.arch.tied and output in found:
-        head = found.pop(output)
-        if embedding in found and not torch.equal(head[:], found[embedding][:]):
-            raise UserError(
-                f"{folder} ties its embeddings but holds a different {output}; "
-                "add +model.config.tie_word_embeddings=false to train both"
-            )
-        found.setdefault(embedding, head)
-    problems = [f"missing: {name}" for name in wanted if name not in found]
-    for name, tensor in found.items():
-        if name not in wanted:
-            problems.append(f"unexpected: {name}")
-        elif (shape := tuple(tensor.get_shape())) != wanted[name]:
-            problems.append(f"{name} has the shape {shape}, not {wanted[name]}")
-    if problems:
-        more = [f"and {len(problems) - 8} more"] if len(problems) > 8 else []
-        raise UserError(
-            "\n  ".join([f"the weights in {folder} do not fit the config:", *problems[:8], *more])
-        )
-    return found
-
-
-def _open_files(folder: Path) -> dict[str, Any]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if not single.exists() and not index.exists():
-        raise UserError(
-            f"{folder} has no model.safetensors. Pickled weights are not loaded: save the model again with "
-            "transformers, or set model.pretrained=false to take the architecture alone."
-        )
-    tensors: dict[str, Any] = {}
-    path = index
-    try:
-        names = [single.name] if single.exists() else json.loads(index.read_bytes())["weight_map"].values()
-        for name in sorted(set(names)):
-            file = safe_open(path := folder / name, "pt")
-            tensors |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
-    except (OSError, *JSON_ERRORS, KeyError, SafetensorError) as error:
-        raise UserError(f"{path} cannot be read ({error}); download or copy it again") from None
-    return tensors
+def _shard(param: Any, number: int) -> ParamShard:
+    spec, tp_rank = param.spec, mpu.get_tensor_model_parallel_rank()
+    tiles = tiles_of(spec, tuple(param.shape), tp_rank, mpu.get_expert_model_parallel_rank())
+    is_copy = getattr(param, "is_tied_copy", False) or (
+        spec.split is None and not spec.experts and tp_rank > 0
+    )
+    dense_replicas = mpu.get_data_parallel_group(with_context_parallel=True)
+    replicas = mpu.get_expert_data_parallel_group() if spec.experts else dense_replicas
+    has_turn = number % replicas.size() == replicas.rank()  # the replicas share the work of saving
+    return ParamShard(param, spec, tiles, 0, param.numel(), is_copy, is_owner=has_turn and not is_copy)

@@ -1,1 +1,1 @@
-"""AdamW, Muon and the learning-rate schedules, inside Megatron's optimizer wrappers."""
+"""Update rules, parameter groups and schedules, inside Megatron's optimizer wrappers."""

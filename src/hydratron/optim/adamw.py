@@ -1,41 +1,43 @@
-"""torch's fused AdamW, with no weight decay on norms and biases."""
+"""torch's fused AdamW."""
 
-from collections.abc import Sequence
+from collections import defaultdict
 
-import torch
-from torch import Tensor
 from torch.optim.adamw import adamw
 
-from hydratron.config.schema import OptimConfig
-from hydratron.optim.slots import Slot
+from hydratron.config.optim import OptimConfig
+from hydratron.optim.rule import Claim, Segment, Settings, Update, UpdateRule
 
 
-class AdamW:
-    def __init__(self, cfg: OptimConfig, slots: Sequence[Slot]) -> None:
+class AdamW(UpdateRule):
+    """One kernel for each parameter group divides the gradients and applies them, or skips."""
+
+    moments = ("exp_avg", "exp_avg_sq")
+
+    def __init__(self, cfg: OptimConfig) -> None:
         self._cfg = cfg
-        self._slots = [slot for slot in slots if slot.stop]
-        for slot in self._slots:
-            slot.moments = {name: torch.zeros_like(slot.main) for name in ("exp_avg", "exp_avg_sq")}
+        self._groups: dict[Settings, list[Segment]] = defaultdict(list)
 
-    def step(self, lr: float, divisor: Tensor, skip: Tensor, updates: Tensor) -> None:
-        """Divide the gradients and apply them unless `skip` is 1, all inside the kernel."""
-        for decays in (True, False):
-            slots = [slot for slot in self._slots if bool(slot.shard.spec.columns) == decays]
+    def attach(self, claim: Claim) -> None:
+        for segment in claim.segments:
+            self._groups[segment.settings].append(segment)
+
+    def step(self, update: Update) -> None:
+        for settings, segments in self._groups.items():
             adamw(
-                [slot.main for slot in slots],
-                [slot.grad for slot in slots],
-                [slot.moments["exp_avg"] for slot in slots],
-                [slot.moments["exp_avg_sq"] for slot in slots],
+                [each.weights for each in segments],
+                [each.grad for each in segments],
+                [each.moments["exp_avg"] for each in segments],
+                [each.moments["exp_avg_sq"] for each in segments],
                 [],
-                list(updates.float().repeat(len(slots))),
+                list(update.earlier.float().repeat(len(segments))),
                 fused=True,
-                grad_scale=divisor,
-                found_inf=skip,
+                grad_scale=update.divisor,
+                found_inf=update.skip,
                 amsgrad=False,
                 maximize=False,
                 beta1=self._cfg.beta1,
                 beta2=self._cfg.beta2,
                 eps=self._cfg.eps,
-                lr=lr,
-                weight_decay=self._cfg.weight_decay if decays else 0.0,
+                lr=settings.lr * update.lr_factor,
+                weight_decay=settings.weight_decay or 0.0,
             )

@@ -8,6 +8,8 @@ _NAMES = ("updates", "skipped", "nonfinite_run", "longest_nonfinite_run", "usual
 
 
 class UpdateGuard:
+    """Skips an update whose loss or gradient is not finite, or whose loss is a spike."""
+
     def __init__(self, spike_factor: float | None, device: torch.device) -> None:
         self._spike_factor = spike_factor
         self._values = torch.zeros(len(_NAMES), dtype=torch.float64, device=device)

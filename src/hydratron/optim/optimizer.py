@@ -4,103 +4,115 @@ The wrappers keep the fp32 master weights, shard them under `zero` and gather th
 `step` reads the gradient norm on the host, so the norm, clipping and skipping are done here on the device.
 """
 
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 
 import torch
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
-from hydratron.config.schema import OptimConfig
+from hydratron.config.optim import OptimConfig
 from hydratron.engine import cpu
+from hydratron.errors import UserError
+from hydratron.model.parallel import ParallelModel
 from hydratron.model.shards import ParamShard
-from hydratron.model.weights import WeightSource
 from hydratron.optim.adamw import AdamW
+from hydratron.optim.groups import ParamGroups
 from hydratron.optim.guard import UpdateGuard
 from hydratron.optim.muon import Muon
-from hydratron.optim.slots import Slot, find_slots
+from hydratron.optim.rule import Claim, Update, UpdateRule, check_elementwise
+from hydratron.optim.torch_rule import TorchRule
 
 # torch's CPU norm adds up in fp32 and drifts on long vectors.
 NORM_ELEMENTS = {"cpu": 1 << 16, "cuda": 1 << 30}
-
-
-class _Rules:
-    """Takes the place of the torch optimizer inside each wrapper. The first to be stepped runs them all."""
-
-    def __init__(self, rules: Sequence[AdamW | Muon]) -> None:
-        self._rules = rules
-        self.param_groups: list[Any] = []
-        self.pending: tuple[float, Tensor, Tensor, Tensor] | None = None
-
-    def step(self) -> None:
-        pending, self.pending = self.pending, None
-        for rule in self._rules if pending else ():
-            rule.step(*pending)  # type: ignore[misc]
+BUILT_IN: dict[str, Callable[[OptimConfig], UpdateRule]] = {"adamw": AdamW, "muon": Muon, "torch": TorchRule}
 
 
 class Optimizer:
-    def __init__(
-        self,
-        cfg: OptimConfig,
-        chunks: Sequence[Any],
-        shards: Sequence[ParamShard],
-        spike_factor: float | None,
-    ) -> None:
-        self._clip = cfg.clip
-        zero, some = chunks[0].ddp_config.use_distributed_optimizer, shards[0].param
+    """Gives each trained tensor to the first rule that claims it: the user's, `optim.kind`, then AdamW."""
+
+    def __init__(self, cfg: OptimConfig, model: ParallelModel, spike_factor: float | None) -> None:
+        self._clip, weights, chunks = cfg.clip, model.weights, model.chunks
+        zero = chunks[0].ddp_config.use_distributed_optimizer
         config = OptimizerConfig(
             lr=cfg.lr,
-            bf16=some.dtype == torch.bfloat16,
-            params_dtype=some.dtype,
+            bf16=model.dtype == torch.bfloat16,
+            params_dtype=model.dtype,
             use_distributed_optimizer=zero,
         )
         with cpu.constructing():
             self.megatron = get_megatron_optimizer(config=config, model_chunks=list(chunks))
         wrappers = getattr(self.megatron, "chained_optimizers", [self.megatron])
-        self.slots = find_slots(shards, wrappers)
-        self.guard = UpdateGuard(spike_factor, some.device)
+        for wrapper in wrappers:  # our rules have run by the time that it would
+            wrapper.optimizer = SimpleNamespace(param_groups=[], step=lambda: None)
+        for shard in weights.shards:
+            _share_out(shard, wrappers if zero else [])
+        self.guard = UpdateGuard(spike_factor, model.device)
 
-        def uses_muon(slot: Slot) -> bool:
-            return cfg.kind == "muon" and slot.shard.spec.is_hidden_matrix
-
-        rules: list[AdamW | Muon] = [AdamW(cfg, [slot for slot in self.slots if not uses_muon(slot)])]
-        if cfg.kind == "muon":
-            buffers = [buffer for chunk in chunks for buffer in chunk.buffers + chunk.expert_parallel_buffers]
-            rules.append(Muon(cfg, list(filter(uses_muon, self.slots)), buffers if zero else []))
-        self._rules = _Rules(rules)
-        for wrapper in wrappers:
-            wrapper.optimizer = self._rules
-        size = NORM_ELEMENTS[some.device.type]
-        counted = (slot.grad for slot in self.slots if slot.is_owner and slot.stop)
-        self._norm_parts = [part for grad in counted for part in grad.split(size)]
-        self._norm_parts.append(torch.zeros(1, device=some.device))  # a rank may speak for nothing
-
-    def fill(self, source: WeightSource) -> None:
-        """Set the weights and their master copies: a stale master would undo them at the first step."""
-
-        def fill_slot(slot: Slot) -> None:
-            param = slot.shard.param.detach().view(-1)
-            in_place = param.is_cpu and not slot.has_master
-            values = param.zero_() if in_place else torch.zeros(param.numel())
-            for tile in slot.shard.tiles:
-                source(slot.shard.spec, tile, tile.view(values))
-            if not in_place:
-                param.copy_(values)
-                slot.main.copy_(values[slot.start : slot.stop])
-
-        with ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool:
-            list(pool.map(fill_slot, self.slots))
+        groups, size = ParamGroups(cfg, weights.arch), NORM_ELEMENTS[model.device.type]
+        buffers = [each for chunk in chunks for each in chunk.buffers + chunk.expert_parallel_buffers if zero]
+        unclaimed = [spec for spec in weights.arch.tensors if not spec.is_frozen]
+        self.rules: list[UpdateRule] = []
+        self._norm_parts = [torch.zeros(1, device=model.device)]  # a rank may own nothing
+        for rule in _rules(cfg, model):
+            if not (specs := list(filter(rule.claims, unclaimed))):
+                continue
+            shards = [
+                shard for spec in specs for shard in weights.shards_of(spec) if shard.stop and shard.tiles
+            ]
+            segments = []
+            for shard in shards:
+                shard.moments = {name: torch.zeros_like(shard.precise) for name in rule.moments}
+                segments += (own := groups.segments(shard))
+                self._norm_parts += [part for each in own if shard.is_owner for part in each.grad.split(size)]
+            rule.attach(Claim(specs, shards, segments, groups.settings, weights, buffers, model.layout, zero))
+            self.rules.append(rule)
+            unclaimed = [spec for spec in unclaimed if not rule.claims(spec)]
+        # A checkpoint can hold a moment of all layers as one tensor only if all of them have it.
+        self.layers_are_alike = not cfg.rule and not any(spec.is_frozen for spec in weights.arch.tensors)
 
     def squared_grad_norm(self) -> Tensor:
         """This rank's share; the shares of all ranks add up."""
         return torch.stack(torch._foreach_norm(self._norm_parts)).double().square().sum()
 
     @torch.no_grad()
-    def step(self, lr: float, loss: Tensor, grad_norm: Tensor, tokens: Tensor) -> None:
+    def step(self, lr_factor: float, loss: Tensor, grad_norm: Tensor, tokens: Tensor) -> None:
         """The gradients are still sums over `tokens`, while `loss` and `grad_norm` are per token."""
         skip = self.guard.should_skip(loss, grad_norm)
         divisor = tokens * (grad_norm / self._clip).clamp(min=1) if self._clip else tokens
-        self._rules.pending = lr, divisor.float(), skip, self.guard.updates
-        self.megatron.step_with_ready_grads()
+        update = Update(lr_factor, divisor.float(), skip, self.guard.updates)
+        for rule in self.rules:
+            rule.step(update)
+        self.megatron.step_with_ready_grads()  # copies the master weights to the model, and gathers them
         self.guard.count(skip)
+
+
+def _rules(cfg: OptimConfig, model: ParallelModel) -> list[UpdateRule]:
+    rules = [BUILT_IN[kind](cfg) for kind in dict.fromkeys([cfg.kind, "adamw"])]
+    if cfg.rule is None:
+        return rules
+    rule, name = cfg.rule.build(), cfg.rule.target
+    if not isinstance(rule, UpdateRule):
+        raise UserError(
+            f"{name} must subclass hydratron.api.UpdateRule; a torch optimizer goes in optim.torch"
+        )
+    if not any(rule.claims(spec) for spec in model.weights.arch.tensors if not spec.is_frozen):
+        raise UserError(f"{name} claims no tensor that is trained")
+    check_elementwise(rule, name, model.device)
+    return [rule, *rules]
+
+
+def _share_out(shard: ParamShard, sharded: Sequence[DistributedOptimizer]) -> None:
+    """Note which elements Megatron gives this rank to update, and where it keeps them in fp32."""
+    param = shard.param
+    if sharded and param.requires_grad:
+        holder = next((each for each in sharded if param in getattr(each, "model_param_gbuf_map", ())), None)
+        span = holder and holder._get_model_param_range_map(param)["param"]
+        shard.start, shard.stop = (span.start, span.end) if span else (0, 0)
+        shard.is_owner = not shard.is_copy
+    if param.dtype == torch.float32:
+        return
+    if not param.requires_grad:  # kept on the host, so that checkpoints return a frozen weight unrounded
+        shard.master = torch.zeros(param.numel()) if shard.is_owner else None
+    else:
+        shard.master = param.main_param.detach().view(-1) if shard.stop else shard.weights.float()

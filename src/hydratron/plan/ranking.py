@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from hydratron.config.layout import Layout, Shape, possible_layouts
 from hydratron.metrics.devices import Gpu
 from hydratron.model.architecture import Architecture
-from hydratron.plan.memory import MOST_TOKENS, Footprint, stage_memory, state_bytes
+from hydratron.model.layers import Cost
+from hydratron.plan.memory import MOST_TOKENS, Footprint, layer_costs, stage_memory, state_bytes
 
 PEAK_SHARE = 0.5  # of the published FLOP/s, in a large micro-batch
 HALF_SPEED_ELEMENTS = 1 << 20  # a micro-batch with this many tokens x hidden size / tp runs at half of that
@@ -20,6 +21,8 @@ EXPOSED_SYNC = 0.25  # the share of the gradient exchange that distributed.overl
 
 @dataclass(frozen=True)
 class Cluster:
+    """Some GPUs of one type."""
+
     gpu: Gpu
     count: int
     per_node: int
@@ -32,6 +35,8 @@ class Cluster:
 
 @dataclass(frozen=True)
 class Option:
+    """One way to run a job, and what it would cost."""
+
     layout: Layout
     footprint: Footprint
     micro_batch: int
@@ -77,15 +82,16 @@ def step_seconds(
     tokens = micro_batch * footprint.seq_len / layout.cp
     peak = 1e12 * (cluster.gpu.bf16_tflops if footprint.bf16 else cluster.gpu.fp32_tflops)
     speed = PEAK_SHARE * peak / (1 + HALF_SPEED_ELEMENTS * layout.tp / (tokens * arch.hidden))
-    head_flops = 6 * arch.hidden * arch.vocab
-    layer_flops = (arch.flops_per_token(footprint.seq_len) - head_flops) / arch.layers
+    head = arch.head_flops / layout.tp / speed
     # Backward computes twice as much as forward, and sends as much.
-    layer = (3 + footprint.recompute) / 3 * layer_flops / layout.tp / speed
-    layer += (2 + footprint.recompute) * footprint.element_bytes * _layer_traffic(arch, layout, cluster)
-
-    depths = layout.stage_layers(arch.layers)
-    stages = [sum(depths[rank :: layout.pp]) * layer for rank in range(layout.pp)]
-    stages[-1] += head_flops / layout.tp / speed
+    layers = [
+        (3 + footprint.recompute) / 3 * sum(cost.flops for cost in costs) / layout.tp / speed
+        + (2 + footprint.recompute) * footprint.element_bytes * _traffic(costs, layout, cluster)
+        for costs in layer_costs(arch, layout, footprint.seq_len, micro_batch)
+    ]
+    held = (layout.chunk_layers(len(layers), rank) for rank in range(layout.pp))
+    stages = [sum(layers[number] for chunk in chunks for number in chunk) for chunks in held]
+    stages[-1] += head
     handover = 2 * layout.vpp * arch.hidden / layout.tp * footprint.element_bytes * (layout.pp > 1)
     slowest = tokens * (max(stages) + handover / cluster.bytes_per_s(layout.world))
     turns = global_batch / layout.dp / micro_batch + (layout.pp - 1) / layout.vpp
@@ -95,12 +101,11 @@ def step_seconds(
     return turns * slowest + EXPOSED_SYNC * exchanged / cluster.bytes_per_s(layout.world // layout.pp)
 
 
-def _layer_traffic(arch: Architecture, layout: Layout, cluster: Cluster) -> float:
+def _traffic(costs: list[Cost], layout: Layout, cluster: Cluster) -> float:
     """Seconds that a layer's forward pass sends for, for each token and each byte of an element."""
-    tp, cp, ep = layout.tp, layout.cp, layout.ep
-    groups = (  # size, span of ranks, elements
-        (tp, tp, (2 if arch.experts else 4) * arch.hidden),
-        (cp, tp * cp, 2 * (arch.heads + arch.kv_heads) * arch.head_dim / tp),
-        (ep, ep, 2 * arch.top_k * arch.hidden / tp),
+    spans = {"tp": layout.tp, "cp": layout.tp * layout.cp, "ep": layout.ep}  # of consecutive ranks
+    return sum(
+        elements * (1 - 1 / getattr(layout, axis)) / cluster.bytes_per_s(spans[axis])
+        for cost in costs
+        for axis, elements in cost.sent.items()
     )
-    return sum(elements * (1 - 1 / size) / cluster.bytes_per_s(span) for size, span, elements in groups)

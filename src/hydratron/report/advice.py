@@ -8,9 +8,12 @@ from hydratron.report.views import PHASE_KEYS
 
 NOTABLE = 0.1  # the share of the time from which a cause is worth a change of settings
 CHECKPOINT_NOTABLE = 0.05  # lower, as saving in the background should cost next to nothing
+OTHER_PARTS = ("pipeline", "callbacks")  # shown apart from the rest of `other`
 
 
 class Finding(NamedTuple):
+    """A cause of lost time, with its share."""
+
     share: float
     cause: str
     advice: str
@@ -19,8 +22,9 @@ class Finding(NamedTuple):
 def phase_shares(run: Run) -> dict[str, float]:
     """They add up to 1. Steps that were timed without phases are left out."""
     seconds = {key.removeprefix("time/"): run.history.seconds.get(key, 0.0) for key in PHASE_KEYS}
-    if pipeline := run.history.seconds.get("time/other/pipeline"):
-        seconds |= {"other": seconds["other"] - pipeline, "pipeline": pipeline}
+    for part in OTHER_PARTS:
+        if spent := run.history.seconds.get(f"time/other/{part}"):
+            seconds |= {"other": seconds["other"] - spent, part: spent}
     total = sum(seconds.values())
     return {phase: spent / total for phase, spent in seconds.items()} if total else {}
 
@@ -107,6 +111,12 @@ def _within_steps(run: Run) -> Iterator[Finding]:
             updating,
             "Optimizer",
             f"Updating the weights took {updating:.0%} of the time. Try {zero}a larger trainer.global_batch.",
+        )
+    if (calling := shares.get("callbacks", 0.0)) >= NOTABLE:
+        yield Finding(
+            calling,
+            "Callbacks",
+            f"Your callbacks took {calling:.0%} of the time. time/other/callbacks/NAME shows each one's.",
         )
     if (other := shares["other"]) >= 2 * NOTABLE:
         yield Finding(

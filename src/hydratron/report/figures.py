@@ -6,7 +6,7 @@ from typing import Any
 
 from plotly.colors import qualitative
 
-from hydratron.report.advice import phase_shares
+from hydratron.report.advice import OTHER_PARTS, phase_shares
 from hydratron.report.history import Points
 from hydratron.report.runs import Run
 from hydratron.report.views import PHASE_KEYS, View
@@ -14,14 +14,9 @@ from hydratron.report.views import PHASE_KEYS, View
 Figure = dict[str, Any]
 
 RUN_COLORS = qualitative.D3 + qualitative.Dark24
-PHASE_NAMES = [key.removeprefix("time/") for key in PHASE_KEYS] + ["pipeline"]
-PHASE_COLORS = dict(
-    zip(
-        PHASE_NAMES,
-        ["#e45756", "#4c78a8", "#9ecae9", "#f58518", "#54a24b", "#b279a2", "#eeca3b", "#bab0ac", "#9d755d"],
-        strict=True,
-    )
-)
+PHASE_NAMES = [key.removeprefix("time/") for key in PHASE_KEYS] + list(OTHER_PARTS)
+_COLORS = "#e45756 #4c78a8 #9ecae9 #f58518 #54a24b #b279a2 #eeca3b #bab0ac #9d755d #72b7b2"
+PHASE_COLORS = dict(zip(PHASE_NAMES, _COLORS.split(), strict=True))
 LEGEND_ABOVE = {"orientation": "h", "y": 1, "yanchor": "bottom", "traceorder": "normal"}
 
 

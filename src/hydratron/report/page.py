@@ -9,7 +9,7 @@ from plotly.offline import get_plotlyjs
 
 from hydratron.report import advice, figures
 from hydratron.report.runs import Run, config_differences
-from hydratron.report.views import SECTIONS, VIEWS
+from hydratron.report.views import SECTIONS, VIEWS, View
 
 SIGNATURE = '<!DOCTYPE html>\n<meta name="generator" content="Hydratron report">\n'
 ACROSS_RUNS = ("curve", "final")
@@ -26,6 +26,8 @@ def render(runs: Sequence[Run]) -> str:
         for title, views in SECTIONS.items()
         if title != "Sweep" or len(runs) > 1
     }
+    if own_keys := sorted({key for run in runs for key in run.history.own_keys}):
+        sections["Your metrics"] = {key: figures.across_runs(View(key, (key,)), runs) for key in own_keys}
     sections["Time"]["Where the time went"] = figures.time_shares(runs)
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),

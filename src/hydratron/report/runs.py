@@ -11,13 +11,15 @@ from typing import Any
 from hydratron.config.compose import differences, flatten
 from hydratron.errors import UserError
 from hydratron.report.history import History, read_history
+from hydratron.run.folder import RunFolder
 
-METRICS, RECORD = "metrics.jsonl", "run.json"
 MAX_READERS = 8
 
 
 @dataclass(frozen=True)
 class Run:
+    """What the report shows of one run."""
+
     name: str
     history: History
     config: dict[str, Any]  # of the last start, by dotted key
@@ -33,7 +35,7 @@ def find_runs(folders: Sequence[Path]) -> list[Path]:
         found = [folder] if _is_run(folder) else sorted(filter(_is_run, folder.iterdir()))
         if not found:
             raise UserError(
-                f"neither {folder} nor a folder in it has a {METRICS}; name the run_dir of a run or a sweep"
+                f"neither {folder} nor a folder in it has a metrics.jsonl; name a run's or a sweep's run_dir"
             )
         runs += [run.resolve() for run in found]
     return list(dict.fromkeys(runs))
@@ -50,12 +52,13 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
 
 def read_run(folder: Path, name: str) -> Run:
     config: dict[str, Any] = {}
-    changes = []
-    for step, values in _starts(folder / RECORD):
+    changes, has_own_keys = [], False
+    for step, values in _starts(RunFolder(folder).record):
         changed = differences(config, values) if config else {}
         changes += [f"after step {step:,}, {key}: {change}" for key, change in changed.items()]
         config = values
-    return Run(name, read_history(folder / METRICS), config, changes)
+        has_own_keys |= any(value and key.endswith(("_target_", "z_loss")) for key, value in values.items())
+    return Run(name, read_history(RunFolder(folder).metrics, has_own_keys), config, changes)
 
 
 def config_differences(runs: Sequence[Run]) -> dict[str, list[str]]:
@@ -72,7 +75,7 @@ def _shown(config: dict[str, Any], key: str) -> str:
 
 
 def _is_run(folder: Path) -> bool:
-    return (folder / METRICS).is_file() or (folder / RECORD).is_file()
+    return RunFolder(folder).holds_run()
 
 
 def _starts(record: Path) -> list[tuple[int, dict[str, Any]]]:

@@ -1,5 +1,6 @@
 """The charts that the wandb workspace and the HTML report both show."""
 
+import re
 from typing import Literal, NamedTuple
 
 from hydratron.metrics.timers import PHASES
@@ -8,6 +9,8 @@ PHASE_KEYS = tuple(f"time/{phase}" for phase in (*PHASES, "other"))
 
 
 class View(NamedTuple):
+    """One chart."""
+
     title: str
     keys: tuple[str, ...]
     x: str = "step"
@@ -43,3 +46,13 @@ SECTIONS = {
     ),
 }
 VIEWS = tuple(view for views in SECTIONS.values() for view in views)
+_BUILT_IN = re.compile(
+    r"step|(time|time_min|time_max|slowest_rank)/.*|data/(batch_hash|epoch)|val/(loss|tokens)"
+    r"|train/(loss|grad_norm|lr|tokens|skipped)"
+    r"|perf/(tokens_per_s|tflops|mfu|wait_ratio|goodput|elapsed|gpu_memory_gb)"
+)
+
+
+def is_built_in(key: str) -> bool:
+    """Any other metric gets a chart of its own in the report."""
+    return bool(_BUILT_IN.fullmatch(key))

@@ -19,7 +19,8 @@ from hydratron.errors import UserError
 from hydratron.system import write_durably
 from hydratron.waiting import announced
 
-FORMAT_VERSION = 1
+# Format 1 lacks the state of the user's code, and holds a description of the model that is no longer read.
+FORMAT_VERSION = 2
 STATE = "hydratron.json"
 CHECKSUMS = "checksums.json"
 MODEL_FILES = "hf"  # the transformers config, the tokenizer and the generation config
@@ -44,22 +45,9 @@ def list_checkpoints(root: Path) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name.removeprefix("step_")), reverse=True)
 
 
-def find_checkpoint(path: Path) -> Path:
-    """`path` is a checkpoint, or a run whose newest checkpoint is meant."""
-    if (path / STATE).exists() or (path / CHECKSUMS).exists():
-        return path
-    if not path.is_dir():
-        raise UserError(f"{path} is not a folder; name a run's folder or one of its checkpoints")
-    if not (found := list_checkpoints(path / "checkpoints") or list_checkpoints(path)):
-        if runs := sorted(str(each.parent) for each in path.glob("*/checkpoints")):
-            raise UserError("\n  ".join([f"{path} holds runs, as a sweep does; name one of them:", *runs]))
-        raise UserError(f"{path} holds no checkpoint; name a run's folder or one of its checkpoints")
-    return found[0]
-
-
 def read_state(folder: Path) -> dict[str, Any]:
     state = json.loads((folder / STATE).read_bytes())
-    if state["format"] != FORMAT_VERSION:
+    if state["format"] not in (1, FORMAT_VERSION):
         raise UserError(f"{folder} has format {state['format']}, which needs a newer release of Hydratron")
     return state
 

@@ -14,6 +14,7 @@ from omegaconf import OmegaConf
 from hydratron.config.compose import as_typed, differences
 from hydratron.config.schema import Config
 from hydratron.errors import UserError
+from hydratron.run.folder import RunFolder
 from hydratron.run.job import TrainingJob
 
 log = logging.getLogger(__name__)
@@ -21,12 +22,12 @@ log = logging.getLogger(__name__)
 FIX = "Restore the old values to continue it, or name a new run_dir."
 # The keys that may change in the middle of a run, but make it another run than a new one would be.
 _ALTERS_TRAINING = re.compile(
-    r"optim\..*|model\.(aux_loss|config\..*)|data\.sources\..*\.weight"
+    r"(optim|objective|callbacks|code\.digests)\..*|model\.(aux_loss|config\..*)|data\.sources\..*\.weight"
     r"|trainer\.(steps|epochs|global_batch|precision|skip_spikes)"
 )
 # These say how a job is run and not what it learns, so they may change when it continues.
 OPERATIONAL = re.compile(
-    r"(distributed|timers|wandb|checkpoint(?!\.init_from))(\..*)?|data\.cache_dir"
+    r"(distributed|timers|wandb|checkpoint(?!\.init_from))(\..*)?|data\.cache_dir|code\.dir"
     r"|trainer\.(stop_at|time_limit|micro_batch|log_every|eval_every|recompute|compile)"
 )
 _ALTERS_EVALUATION = ("trainer.eval_tokens", "trainer.eval_batches")
@@ -36,13 +37,17 @@ def is_operational(key: str) -> bool:
     return bool(OPERATIONAL.fullmatch(key.lstrip("~")))
 
 
-def check_continuation(state: dict[str, Any], cfg: Config, identity: dict[str, Any]) -> dict[str, str]:
+def check_continuation(state: dict[str, Any], cfg: Config) -> dict[str, str]:
     """Refuse what cannot be honoured in the middle of a run, and return the other changes."""
-    check_same_model(state, identity, "this run_dir holds another model", FIX)
     old = Config.model_validate(state["config"])  # keys that a later release added take their defaults
     changes = differences(old.stored(), cfg.stored())
     changes.pop("run_dir", None)
-    fixed = ["seed", "optim.kind", "model.pretrained"]
+    for key in changes.keys() & {
+        f"code.digests.{name}" for name in old.plugins().keys() ^ cfg.plugins().keys()
+    }:
+        del changes[key]  # its `_target_` is listed
+    fixed = ["seed", "optim.kind", "optim.torch._target_", "optim.rule._target_", "optim.scope"]
+    fixed += ["model.pretrained", "model.freeze"]
     if "blend" not in (old.data.kind, cfg.data.kind):
         fixed.append("data.kind")
     # These gave the first weights. They may move, but naming other weights now would have no effect.
@@ -97,18 +102,19 @@ def recalling_last_start(job: TrainingJob) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        stored = job.run_dir / ".hydra/overrides.yaml"
+        stored = RunFolder(job.run_dir).overrides  # a start that was accepted has written its own
         text = stored.read_text("utf-8") if stored.exists() else None
-        if text in (None, job.hydra_files.get("overrides.yaml")):
+        if text in (None, job.hydra_files.get(stored.name)):
             raise
         typed = shlex.join(as_typed(OmegaConf.create(text)))
         raise UserError(f"{error}\nThis run was last started with: {typed}") from None
 
 
-def check_same_model(state: dict[str, Any], identity: dict[str, Any], problem: str, fix: str) -> None:
-    changes = differences(state["model"], identity)
-    if "layers" in changes:
-        changes.pop("windows", None)  # one for each layer
+def check_same_model(saved: dict[str, Any], asked: dict[str, Any], problem: str, fix: str) -> None:
+    """Both are a model's identity."""
+    changes = differences(saved, asked)
+    if "layers" in changes:  # some keys have a value for each
+        changes = {key: change for key, change in changes.items() if "[" not in change}
     if changes:
         lines = [f"{key}: {change}" for key, change in changes.items()]
         raise UserError("\n  ".join([f"{problem} (saved -> asked for):", *lines]) + "\n" + fix)

@@ -13,6 +13,8 @@ STUCK = 124  # an exit status, as the `timeout` command's
 
 
 class StopRequest:
+    """What the signals have asked of this process so far."""
+
     def __init__(self) -> None:
         self.reason = 0
         self.waits_for_step = False  # until training begins there is nothing to save

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from hydratron.errors import UserError
+from hydratron.run.folder import RunFolder
 from hydratron.system import write_durably
 
 # Of the records, and of how sweep_names.py names a job's folder. Format 1 lacks only `amendments`.
@@ -20,6 +21,8 @@ FORMAT_VERSION = 2
 
 @dataclass(frozen=True)
 class Record:
+    """How one job last ended."""
+
     folder: str
     title: str
     settings: dict[str, str]
@@ -33,14 +36,16 @@ class Record:
 
 
 class SweepFolder:
+    """Reads and writes the records."""
+
     def __init__(self, path: Path) -> None:
-        self.path, self._records, self._config = path, path / ".sweep", path / "multirun.yaml"
+        self.path, self._records, self._config = path, RunFolder(path).sweep_records, path / "multirun.yaml"
 
     def exists(self) -> bool:
         return self._records.is_dir()
 
     def create(self) -> None:
-        if any((self.path / name).exists() for name in ("run.json", "checkpoints", "metrics.jsonl")):
+        if (run := RunFolder(self.path)).holds_run() or run.checkpoints.exists():
             raise UserError(
                 f"{self.path} holds a single run; drop -m to continue it, or name another run_dir"
             )

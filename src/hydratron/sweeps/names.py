@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Mapping
 
-from hydratron.config.data import redact
+from hydratron.config.redaction import redact
 from hydratron.run.resume import is_operational
 from hydratron.sweeps.folder import Record
 
@@ -16,8 +16,8 @@ LONGEST_LABEL, LONGEST_VALUE = 140, 32
 
 def settings_of(overrides: Iterable[str]) -> dict[str, str]:
     """Without credentials, so a job stays the same job when its token is renewed."""
-    pairs = (override.lstrip("+").partition("=") for override in overrides)
-    return {key: redact(value) for key, _, value in pairs if key != "run_dir"}
+    pairs = (redact(override).lstrip("+").partition("=") for override in overrides)
+    return {key: value for key, _, value in pairs if key != "run_dir"}
 
 
 def title(settings: Settings, swept: Collection[str]) -> str:

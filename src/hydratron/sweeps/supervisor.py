@@ -19,7 +19,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from hydratron.config.compose import as_typed
-from hydratron.config.data import redact
+from hydratron.config.redaction import redact
 from hydratron.errors import UserError
 from hydratron.launch import slurm
 from hydratron.launch.failures import clean_errors
@@ -127,9 +127,9 @@ def _swept_keys(hydra: DictConfig) -> list[str]:
         choices = (
             {str(getattr(one, "text", one)) for one in values.list} if isinstance(values, ChoiceSweep) else ()
         )
-        if len({redact(choice) for choice in choices}) < len(choices):
+        if len({redact(f"{key}={choice}") for choice in choices}) < len(choices):
             raise UserError(
-                f"values of {key} differ only in a URL's credentials or query, which are never written down, "
+                f"values of {key} differ only in credentials or a URL's query, which are never written down, "
                 "so their jobs would share a folder; give each its own run_dir"
             )
     return sorted(swept)

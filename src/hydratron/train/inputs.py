@@ -10,15 +10,19 @@ from hydratron.config.schema import Config
 from hydratron.data import Corpus
 from hydratron.data.stream.blend import Position
 from hydratron.errors import UserError
-from hydratron.model.description import SMALL_FILES, Description, describe, fetch
+from hydratron.model.description import Description, customised, describe
+from hydratron.model.hub import SMALL_FILES, fetch
 from hydratron.model.overrides import TRAINED_LENGTH
-from hydratron.run.checkpoints import MODEL_FILES, find_checkpoint, list_checkpoints, read_state
+from hydratron.run.checkpoints import MODEL_FILES, list_checkpoints, read_state
+from hydratron.run.folder import RunFolder, find_checkpoint
 from hydratron.train.legacy import keeps_legacy_model
 from hydratron.train.tokenizer_choice import choose_tokenizer, token_ids
 
 
 @dataclass(frozen=True)
 class RunInputs:
+    """The model and its tokenizer."""
+
     model: Description
     source: Path | None  # the folder of a transformers model, if its generation config still applies
     tokenizer: Any
@@ -51,7 +55,7 @@ def model_folder(cfg: Config, run_dir: Path | None = None) -> Path | None:
     try:
         return fetch(cfg.model.path, SMALL_FILES)
     except UserError:
-        if run_dir and (checkpoints := list_checkpoints(run_dir / "checkpoints")):
+        if run_dir and (checkpoints := list_checkpoints(RunFolder(run_dir).checkpoints)):
             return checkpoints[0] / MODEL_FILES
         raise
 
@@ -72,7 +76,7 @@ def find_inputs(cfg: Config, source: Path | None, checkpoint: Path | None = None
     if ids > model.arch.vocab:
         fix = "use the model's own tokenizer" if cfg.model.pretrained else f"set model.vocab_size={ids}"
         raise UserError(f"the tokenizer has {ids} ids, but the model only {model.arch.vocab}; {fix}")
-    return RunInputs(model, None if special_ids else source, tokenizer)
+    return RunInputs(customised(model, cfg.model), None if special_ids else source, tokenizer)
 
 
 def _parent(cfg: Config) -> Path | None:
@@ -86,5 +90,14 @@ def _parent(cfg: Config) -> Path | None:
 def _trained_length(checkpoint: Path | None) -> int | None:
     if checkpoint is None:
         return None
-    model = read_state(checkpoint)["model"]
-    return (model["rope"] or {}).get(TRAINED_LENGTH) or model["max_positions"]
+    arch = saved_model(checkpoint).arch
+    return (arch.rope or {}).get(TRAINED_LENGTH) or arch.max_positions
+
+
+def identity(model: Description, cfg: Config) -> dict[str, Any]:
+    """All that decides what the weights mean."""
+    return model.identity() | {"model": {name: cfg.stored()["model"][name] for name in cfg.model.sublayers}}
+
+
+def saved_identity(checkpoint: Path) -> dict[str, Any]:
+    return identity(saved_model(checkpoint), Config.model_validate(read_state(checkpoint)["config"]))

@@ -8,9 +8,11 @@ from pathlib import Path
 
 from hydratron.metrics.console import ConsoleHandler
 
+LogFile = Callable[[Path], None]  # opens it, and writes what was logged until then
+
 
 @contextmanager
-def logging_as(rank: int) -> Iterator[Callable[[Path], None]]:
+def logging_as(rank: int) -> Iterator[LogFile]:
     """Ranks other than 0 report only trouble. Yields a function that opens the log file."""
     logger = logging.getLogger("hydratron")
     prefix = f"[rank {rank}] " if rank else ""

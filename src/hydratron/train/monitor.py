@@ -1,9 +1,10 @@
 """Collect a logged step's numbers from all ranks, and hand them to metrics.jsonl, wandb and the console."""
 
 import time
-from collections import Counter
+from collections import ChainMap, Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,7 +13,7 @@ from hydratron.engine.ranks import Ranks
 from hydratron.metrics import jsonl
 from hydratron.metrics.console import ProgressBar, print_time_table
 from hydratron.metrics.summary import time_keys
-from hydratron.metrics.timers import PHASES, Timers
+from hydratron.metrics.timers import CALLBACKS, PHASES, Timers
 from hydratron.metrics.trace import append_trace
 from hydratron.metrics.wandb_sink import WandbSink
 from hydratron.run.folder import RunFolder
@@ -21,8 +22,18 @@ from hydratron.run.job import TrainingJob
 WAIT = "wait"  # the gaps between training steps
 
 
+class StepMetrics(NamedTuple):
+    """One rank's part of a row. Numbers may still be on the device."""
+
+    values: dict[str, Any]  # the first rank that has one gives it
+    shares: Mapping[str, Any] = {}  # added up over the ranks
+    digest: int = 0  # of the rank's rows
+
+
 @dataclass(frozen=True)
 class Workload:
+    """What turns seconds into throughput."""
+
     tokens_per_step: int
     flops_per_token: float
     peak_tflops: float | None  # of one device
@@ -37,6 +48,7 @@ class Progress:
     val_loss: float | None = None
     training_seconds: float = 0.0  # in steps whose results were kept
     elapsed_seconds: float = 0.0  # of all starts, with start-up and the steps that were lost
+    ended_early: bool = False  # by a callback
 
 
 class Monitor:
@@ -68,13 +80,13 @@ class Monitor:
         if self._sinks:
             self._sinks[0].advance_to(self._progress.step)
 
-    def log(self, values: dict[str, Any], digest: int) -> None:
+    def log(self, metrics: StepMetrics) -> None:
         progress, work = self._progress, self._workload
         steps, self._logged_step = progress.step - self._logged_step, progress.step
-        times, waited, digest = self._collect(max(steps, 1), digest)
-        on_gpu = self._ranks.device.type == "cuda"
-        gpu_bytes = self._ranks.largest(torch.cuda.max_memory_allocated()) if on_gpu else 0
-        row = {"step": progress.step, **values}
+        values, digest, gpu_bytes = self._merged(metrics)
+        times, waited = self._collect(max(steps, 1))
+        progress.val_loss = values.get("val/loss", progress.val_loss)
+        row = {"step": 0, **values} | {"step": progress.step}
         if steps:
             tokens_per_s = work.tokens_per_step / times["time/step"]
             tflops = tokens_per_s * work.flops_per_token / self._ranks.world / 1e12
@@ -91,7 +103,7 @@ class Monitor:
             self._sinks[1].log(row)
 
     def summarise(self) -> None:
-        self._collect(max(self._progress.step - self._logged_step, 1), 0)
+        self._collect(max(self._progress.step - self._logged_step, 1))
         if self._sinks:
             self._sinks[0].close()
             print_time_table(self._totals)
@@ -101,9 +113,21 @@ class Monitor:
             self._sinks[0].close()
             self._sinks[1].close(failed)
 
-    def _collect(self, steps: int, digest: int) -> tuple[dict[str, float], float, int]:
-        """Times per step, the seconds spent waiting between steps, and the batch's hash."""
-        intervals, digests = zip(*self._ranks.gather((self._timers.collect(), digest)), strict=True)
+    def _merged(self, metrics: StepMetrics) -> tuple[dict[str, Any], int, int]:
+        """The row's values, the batch's hash, and the most GPU memory on any rank."""
+        numbers = (
+            {k: v.item() if hasattr(v, "item") else v for k, v in each.items()} for each in metrics[:2]
+        )
+        gpu_bytes = torch.cuda.max_memory_allocated() if self._ranks.device.type == "cuda" else 0
+        values, shares, digests, peaks = zip(
+            *self._ranks.gather((*numbers, metrics.digest, gpu_bytes)), strict=True
+        )
+        row = {key: sum(each.get(key, 0.0) for each in shares) for rank in shares for key in rank}
+        return row | dict(ChainMap(*values)), sum(digests) % DIGEST_MODULUS, max(peaks)
+
+    def _collect(self, steps: int) -> tuple[dict[str, float], float]:
+        """Times per step, and the seconds spent waiting between steps."""
+        intervals = self._ranks.gather(self._timers.collect())
         with_phases = self._level != "minimal"
         times = time_keys(intervals, steps, with_phases)
         waited = sum(interval.gaps.get(WAIT, 0.0) for interval in intervals) / len(intervals)
@@ -111,6 +135,8 @@ class Monitor:
         self.advance()
         for phase in (*PHASES, "other") if with_phases else ("step",):
             self._totals[phase] += steps * times[f"time/{phase}"]
+        if callbacks := steps * times.get(f"time/other/{CALLBACKS}", 0.0):
+            self._totals.update({"other": -callbacks, CALLBACKS: callbacks})
         if self._level == "trace" and self._sinks:
             append_trace(self._folder.trace, [interval.spans for interval in intervals])
-        return times, waited, sum(digests) % DIGEST_MODULUS
+        return times, waited

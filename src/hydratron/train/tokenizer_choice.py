@@ -10,7 +10,7 @@ import numpy as np
 from hydratron.config.schema import Config
 from hydratron.data import load_tokenizer, needs_tokenizer
 from hydratron.errors import UserError
-from hydratron.model.description import read_config
+from hydratron.model.hub import read_config
 from hydratron.run.checkpoints import MODEL_FILES, read_state
 
 log = logging.getLogger(__name__)

@@ -3,181 +3,175 @@
 import logging
 import time
 import traceback
-from dataclasses import asdict, dataclass
-from typing import Any
+from contextlib import suppress
+from typing import TypeVar
 
 from hydratron.checkpoint.save import Saver
-from hydratron.config.data import redact
-from hydratron.config.schema import Config
+from hydratron.config.redaction import redact
 from hydratron.data import Batch, Stream
 from hydratron.engine.ranks import Ranks
 from hydratron.errors import UserError
-from hydratron.metrics.timers import Timers
-from hydratron.optim.schedule import learning_rate
-from hydratron.run.folder import RunFolder
-from hydratron.run.job import Outcome, TrainingJob
+from hydratron.evaluation.validation import validate
+from hydratron.run.job import Outcome
 from hydratron.run.stopping import TIME_LIMIT, StopRequest, reason_name
-from hydratron.system import sync
 from hydratron.train import divergence
-from hydratron.train.monitor import WAIT, Monitor, Progress
+from hydratron.train.building import seed_plugins
+from hydratron.train.callbacks.runner import Callbacks
+from hydratron.train.monitor import WAIT, Monitor, StepMetrics
+from hydratron.train.overview import workload
+from hydratron.train.recorder import Recorder, is_due
+from hydratron.train.start import Start
 from hydratron.train.step import TrainStep
+from hydratron.train.watchdog import watchdog
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
-@dataclass
 class Trainer:
-    job: TrainingJob
-    ranks: Ranks
-    timers: Timers
-    stream: Stream
-    validation: list[Batch]
-    learner: TrainStep
-    saver: Saver
-    monitor: Monitor
-    progress: Progress
-    stop: StopRequest
-    fixed_state: dict[str, Any]  # the part of a checkpoint's state that no step changes
+    """Runs the steps. Its public attributes and methods are what a callback works with."""
 
-    def __post_init__(self) -> None:
-        self._saved_step = self._closed_step = self.progress.step
-        self._proven_step = -1  # the last whose weights are known to have given a finite loss
-        self._guard = self.learner.optimizer.guard.state_dict()  # as of `_closed_step`
+    def __init__(
+        self,
+        start: Start,
+        ranks: Ranks,
+        stream: Stream,
+        validation: list[Batch],
+        train_step: TrainStep,
+        callbacks: Callbacks,
+        saver: Saver,
+        stop: StopRequest,
+    ) -> None:
+        self.cfg, self.run_dir, self.tokenizer = start.job.cfg, start.job.run_dir, start.corpus.tokenizer
+        self.rank, self.world_size, self.device = ranks.rank, ranks.world, ranks.device
+        self.weights, self.timers = train_step.model.weights, train_step.timers
+        self._start, self._progress, self._ranks, self._stop = start, start.progress, ranks, stop
+        self._stream, self._validation, self._train_step = stream, validation, train_step
+        self._callbacks, self._saver, self._asked_to_end = callbacks, saver, False
+        self._monitor = Monitor(
+            start.job, start.record["id"], ranks, self.timers, workload(start, ranks.device), start.progress
+        )
+        self._recorder = Recorder(start, stream, train_step, saver, self._monitor, ranks.rank)
+
+    @property
+    def step(self) -> int:
+        """The steps that the run has done."""
+        return self._progress.step
+
+    @property
+    def is_evaluated(self) -> bool:
+        """Whether this step has the validation metrics."""
+        return self.step == self.cfg.trainer.steps or is_due(self.step, self.cfg.trainer.eval_every)
+
+    @property
+    def is_logged(self) -> bool:
+        """Whether this step gets a row of metrics even if no callback adds to it."""
+        return self.is_evaluated or is_due(self.step, self.cfg.trainer.log_every)
+
+    @property
+    def finished(self) -> bool:
+        return self.step == self.cfg.trainer.steps or self._progress.ended_early
+
+    def evaluate(self) -> dict[str, float]:
+        """The validation metrics of the weights as they are now. Every rank must call it."""
+        with self.timers.phase("eval"):
+            return validate(self._train_step.model, self._train_step.loss, self._validation, self._ranks)
+
+    def gather(self, value: T) -> list[T]:
+        """Each rank's value. Every rank must call it."""
+        return self._ranks.gather(value)
+
+    def end(self) -> None:
+        """Evaluate and save this step, and count the run as finished. Any one rank may call it."""
+        self._asked_to_end = True
 
     def fit(self) -> Outcome:
-        cfg, progress, timers = self.job.cfg, self.progress, self.timers
-        steps, last, reason = cfg.trainer.steps, cfg.trainer.last_step, 0
-        if cfg.checkpoint.background and count_saves(cfg, progress.step) > 1:
-            self.saver.reserve()
-        if steps == 0:
-            self._close_step(self._evaluate(), digest=0, logs=True, ends=True)
-        while progress.step < last and not reason:
-            step = progress.step + 1
-            lr = learning_rate(cfg.optim, step, steps)
-            batch = self._next_batch()
-            with timers.phase("data"):
-                micro_batches = self.learner.prepare(batch)
-            with timers.gaps(WAIT):
-                values: dict[str, Any] = self.learner.train_step(micro_batches, lr)
-            values |= {"train/lr": lr, "data/epoch": self.stream.epoch}
-            progress.step = step
-            progress.tokens += cfg.trainer.global_batch * self.stream.seq_len
-            self.monitor.advance()
-            self.saver.check()
+        self._stop.waits_for_step, failed = True, True
+        try:
+            with watchdog(self.timers, self.cfg.distributed.timeout, self.rank):
+                outcome = self._finish(self._loop())
+            failed = False
+            return outcome
+        except UserError:
+            with suppress(Exception):
+                self._saver.wait()  # a checkpoint on its way is still good
+            raise
+        finally:
+            self._monitor.close(failed)
 
-            evaluates = step == steps or _due(step, cfg.trainer.eval_every)
-            if evaluates:
-                values |= self._evaluate()
-            reason = self._agree_on_stopping()
-            self._close_step(
-                values,
-                digest=batch.digest if self.learner.counts_rows else 0,
-                logs=evaluates or _due(step, cfg.trainer.log_every),
-                ends=step == last or bool(reason),
+    def _loop(self) -> int:
+        """Returns the reason for which it was interrupted, or 0."""
+        trainer, progress, model = self.cfg.trainer, self._progress, self._train_step.model
+        progress.ended_early, reason = False, 0
+        self._callbacks.call("on_start", self)
+        if trainer.steps == 0:
+            self._recorder.close_step(StepMetrics(self.evaluate()), ends=True)
+        while progress.step < trainer.last_step and not (reason or progress.ended_early):
+            seed_plugins(self.cfg, progress.step + 1)
+            batch = self._next_batch()
+            with self.timers.phase("data"):
+                micro_batches = model.split(batch)
+            with self.timers.gaps(WAIT):
+                metrics, shares = self._train_step.run(micro_batches, progress.step + 1, trainer.steps)
+            metrics["data/epoch"] = self._stream.epoch
+            progress.step += 1
+            progress.tokens += trainer.global_batch * self._stream.seq_len
+            self._monitor.advance()
+            self._saver.check()
+
+            added = self._callbacks.after_step(self, metrics)
+            reason, has_added, asked_to_end = self._ranks.largest(
+                self._reason(), bool(added), self._asked_to_end
             )
-        return self._finish(reason)
+            progress.ended_early = bool(asked_to_end)
+            if progress.ended_early and not self.is_evaluated:
+                added |= self.evaluate()
+            row = StepMetrics(metrics | added, shares, digest=batch.digest if model.counts_rows else 0)
+            logs = self.is_logged or has_added or progress.ended_early
+            ends = progress.step == trainer.last_step or bool(reason) or progress.ended_early
+            self._recorder.close_step(row if logs else None, ends)
+        return reason
 
     def _next_batch(self) -> Batch:
         """If any rank cannot read it, all save the steps so far before they stop."""
         batch, problem = None, None
         try:
             with self.timers.phase("data"):
-                batch = next(self.stream)
+                batch = next(self._stream)
         except Exception as error:
             problem = str(error) if isinstance(error, UserError) else redact(traceback.format_exc().rstrip())
         with self.timers.phase("grad_sync"):  # where waiting for a slower rank shows
-            failed = self.ranks.largest(batch is None)
+            (failed,) = self._ranks.largest(batch is None)
         if batch and not failed:
             return batch
         if batch:
-            self.stream.put_back()
-        if (step := self.progress.step) > self._saved_step:
-            self._close_step({}, digest=0, logs=False, ends=True)
-        self.saver.wait()
-        saved = f"\nStep {step} is saved. Once that is put right, repeat the command{self._same_folder()}."
-        raise UserError(next(filter(None, self.ranks.gather(problem))) + saved * (step > 0))
+            self._stream.put_back()
+        self._recorder.save_now()
+        saved = (
+            f"\nStep {self.step} is saved. Once that is put right, repeat the command{self._same_folder()}."
+        )
+        raise UserError(next(filter(None, self.gather(problem))) + saved * (self.step > 0))
 
-    def _evaluate(self) -> dict[str, float]:
-        with self.timers.phase("eval"):
-            values = self.learner.evaluate(self.validation)
-        self.progress.val_loss = values.get("val/loss")
-        return values
-
-    def _agree_on_stopping(self) -> int:
-        limit = self.job.cfg.trainer.time_limit
-        late = limit and self.job.spent + time.time() - self.job.started > limit
-        return self.ranks.largest(self.stop.reason or (TIME_LIMIT if late else 0))
-
-    def _close_step(self, values: dict[str, Any], digest: int, logs: bool, ends: bool) -> None:
-        """The row is on disk before the checkpoint is, so a resumed run never lacks one."""
-        cfg, step = self.job.cfg, self.progress.step
-        saves = ends or _due(step, cfg.checkpoint.every)
-        background = cfg.checkpoint.background and not ends
-        if not logs and not saves:
-            return
-        guard = self._read_guard()
-        diverged = guard["longest_nonfinite_run"] >= cfg.trainer.max_nonfinite
-        if self._saved_step > self._proven_step and not diverged:
-            # An update can ruin the weights, and only the next step's loss shows it.
-            self._proven_step = step - 1 - int(guard["nonfinite_run"])
-            self.saver.prune(self._proven_step)
-        if saves and not diverged:
-            with self.timers.phase("checkpoint"):
-                self.saver.begin(step, background)
-        if logs:
-            values = {key: value.item() if hasattr(value, "item") else value for key, value in values.items()}
-            self.monitor.log(values | {"train/skipped": int(guard["skipped"])}, digest)
-        if diverged:
-            self.saver.wait()
-            raise divergence.streak_error(self.job.run_dir, step, guard)
-        if saves:
-            with self.timers.phase("checkpoint"):
-                self._commit_checkpoint(guard)
-                if ends and divergence.is_healthy(guard, values.get("val/loss")):
-                    self.saver.prune(step)
-                if not background:
-                    self.saver.wait()
-
-    def _read_guard(self) -> dict[str, float]:
-        guard, step = self.learner.optimizer.guard.state_dict(), self.progress.step
-        if (skipped := int(guard["skipped"] - self._guard["skipped"])) and self.ranks.rank == 0:
-            divergence.report_skips(
-                skipped, self._closed_step + 1, step, bool(self.job.cfg.trainer.skip_spikes)
-            )
-        self._guard, self._closed_step = guard, step
-        return guard
-
-    def _commit_checkpoint(self, guard: dict[str, float]) -> None:
-        if self.ranks.rank == 0 and (metrics := RunFolder(self.job.run_dir).metrics).exists():
-            sync(metrics)
-        moving = {"progress": asdict(self.progress), "guard": guard, "data": self.stream.state_dict()}
-        self.saver.commit({"step": self.progress.step, **self.fixed_state, **moving})
-        self._saved_step = self.progress.step
+    def _reason(self) -> int:
+        job, limit = self._start.job, self.cfg.trainer.time_limit
+        late = limit and job.spent + time.time() - job.started > limit
+        return self._stop.reason or (TIME_LIMIT if late else 0)
 
     def _same_folder(self) -> str:
-        return "" if self.job.group else f" with run_dir={self.job.run_dir}"
+        return "" if self._start.job.group else f" with run_dir={self.run_dir}"
 
     def _finish(self, reason: int) -> Outcome:
-        self.monitor.summarise()
-        step, run_dir = self.progress.step, self.job.run_dir
-        finished = step == self.job.cfg.trainer.steps
-        if (skipped := self._guard["skipped"]) and self.ranks.rank == 0:
+        self._callbacks.call("on_end", self)
+        self._monitor.summarise()
+        step, val_loss, guard = self.step, self._progress.val_loss, self._recorder.guard
+        if (skipped := guard["skipped"]) and self.rank == 0:
             log.warning("%d of the %d updates were skipped", skipped, step)
-        if finished:
-            divergence.check_result(run_dir, step, self.progress.val_loss, self._guard)
-            log.info("finished at step %d: %s", step, run_dir)
+        if self.finished:
+            divergence.check_result(self.run_dir, step, val_loss, guard)
+            log.info("finished at step %d: %s", step, self.run_dir)
         else:
             cause = reason_name(reason) if reason else "trainer.stop_at"
-            advice = "" if self.job.group else f" To continue, repeat the command{self._same_folder()}"
+            advice = "" if self._start.job.group else f" To continue, repeat the command{self._same_folder()}"
             log.info("%s: saved step %d and stopped.%s", cause, step, advice)
-        return Outcome(step, self.progress.val_loss, finished, interrupted=bool(reason) and not finished)
-
-
-def count_saves(cfg: Config, step: int) -> int:
-    """Of a start that goes on from `step`, and is not interrupted."""
-    every, last = cfg.checkpoint.every, cfg.trainer.last_step
-    return 1 + (max(0, (last - 1) // every - step // every) if every else 0)
-
-
-def _due(step: int, every: int | None) -> bool:
-    return every is not None and step % every == 0
+        interrupted = bool(reason) and not self.finished
+        return Outcome(self.run_dir, step, val_loss, self.finished, interrupted, self._start.amendments)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from hydratron.config.schema import Config
+from hydratron.config.schema import stored_config
 from hydratron.data import describe
 from hydratron.errors import UserError
 from hydratron.run.checkpoints import list_checkpoints
@@ -18,7 +18,7 @@ def run(run_dir: Path, step: int, full: bool) -> None:
     if not starts:
         raise UserError(f"{run_dir} is not a run's folder: it has no run.json")
     start = next((start for start in reversed(starts) if start["step"] < step), starts[0])
-    cfg = Config.model_validate(start["config"])
+    cfg = stored_config(start["config"])
     if not start["step"] < step <= cfg.trainer.steps:
         raise UserError(f"this run has the steps {starts[0]['step'] + 1} to {cfg.trainer.steps}, not {step}")
     newest = next(iter(list_checkpoints(folder.checkpoints)), None)

@@ -13,7 +13,6 @@ from hydratron.config.layout import Layout, choose_layout
 from hydratron.engine.devices import choose_precision
 from hydratron.errors import UserError
 from hydratron.metrics.devices import GPUS, Gpu, find_gpu
-from hydratron.model.tensors import parameter_count
 from hydratron.plan.memory import Footprint, Memory, choose_micro_batch, stage_memory, usable_bytes
 from hydratron.plan.ranking import Cluster, Option, ranked_options
 
@@ -56,7 +55,7 @@ def plan(composed: DictConfig, flags: argparse.Namespace) -> None:
     cfg, asked = job.cfg, job.cfg.distributed
     precision = cfg.trainer.precision
     bf16 = precision != "fp32" if gpu else choose_precision(precision, torch.device("cpu")) == "bf16"
-    footprint = Footprint(job.seq_len, bf16, asked.zero, cfg.optim.kind == "muon", cfg.trainer.recompute)
+    footprint = Footprint.of(cfg, job.seq_len, "bf16" if bf16 else "fp32")
     world = flags.gpus or asked.nproc or asked.fewest_ranks
 
     _print_size(job)
@@ -75,8 +74,8 @@ def plan(composed: DictConfig, flags: argparse.Namespace) -> None:
 
 def _print_size(job: PlanInputs) -> None:
     arch, batch = job.model.arch, job.cfg.trainer.global_batch
-    parameters, flops = parameter_count(arch), arch.flops_per_token(job.seq_len)
-    print(f"parameters  {parameters:,} ({job.model.config.model_type}, vocabulary {arch.vocab:,})")
+    parameters, flops = arch.parameter_count, arch.flops_per_token(job.seq_len)
+    print(f"parameters  {parameters:,} ({job.model.hf_config.model_type}, vocabulary {arch.vocab:,})")
     print(f"batch       {batch:,} rows of {job.seq_len:,} tokens, {batch * job.seq_len * flops:.3g} FLOPs")
     if job.steps is None:
         print("steps       unknown: trainer.epochs needs the data (data.path) and its tokenizer")

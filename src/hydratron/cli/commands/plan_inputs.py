@@ -18,6 +18,8 @@ NO_PATH = "(not given)"
 
 @dataclass(frozen=True)
 class PlanInputs:
+    """A job's sizes, and the guesses that went into them."""
+
     cfg: Config
     model: Description
     seq_len: int
@@ -42,6 +44,10 @@ def read_inputs(composed: DictConfig) -> PlanInputs:
         seq_len = DEFAULT_SEQ_LEN
         assumptions.append(f"rows of {seq_len:,} tokens, as data.seq_len is unset and the data was not read")
     inputs.check_length(seq_len)
+    if cfg.optim.torch or cfg.optim.rule:
+        assumptions.append("your optimizer keeps as much state as AdamW")
+    if cfg.model.sublayers:
+        assumptions.append("your sublayers keep as many activations as those that they replace")
     return PlanInputs(cfg, inputs.model, seq_len, steps, assumptions)
 
 

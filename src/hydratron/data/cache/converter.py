@@ -15,11 +15,11 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from hydratron.config.data import redact
+from hydratron.config.redaction import redact
 from hydratron.data.cache.entry import VERSION, Entry, read_entry, read_footer
 from hydratron.data.cache.storage import key_of, lock, writing_in
 from hydratron.data.cache.worker import Worker
-from hydratron.data.formats import Job, formats
+from hydratron.data.formats import Job, Reader, formats
 from hydratron.data.retrying import retrying
 from hydratron.data.shard import Shard
 from hydratron.system import remove_abandoned_drafts
@@ -45,7 +45,13 @@ class Cache:
         self._closed = False
 
     def job(
-        self, shard: Shard, field: str | None, tokenizer: Path | None, ignore_keys: list[str], legacy: bool
+        self,
+        shard: Shard,
+        field: str | None,
+        tokenizer: Path | None,
+        ignore_keys: list[str],
+        legacy: bool,
+        reader: Reader | None,
     ) -> Job:
         format = formats()[shard.format]
         if format.tokenized:
@@ -58,9 +64,16 @@ class Cache:
             shard.companion and shard.companion.stamp,
         )
         reading = tokenizer and (tokenizer.name, ignore_keys, legacy)
-        key = key_of(VERSION, shard.format, format.version, source, field, reading)
+        own = (reader.plugin.model_dump(), reader.digest) if reader else ()
+        key = key_of(VERSION, shard.format, format.version, source, field, reading, *own)
         return Job(
-            shard, self.root / "shards" / key[:2] / key[2:], field, tokenizer, tuple(ignore_keys), legacy
+            shard,
+            self.root / "shards" / key[:2] / key[2:],
+            field,
+            tokenizer,
+            tuple(ignore_keys),
+            legacy,
+            reader,
         )
 
     def request(self, job: Job, hurry: bool = False) -> Future[None]:

@@ -42,7 +42,7 @@ class Entry:
     sequels: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
 
     @property
-    def chat(self) -> bool:
+    def has_replies(self) -> bool:
         return len(self.replies) > 0
 
     @property

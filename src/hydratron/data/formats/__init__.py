@@ -10,11 +10,24 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
 from hydratron.data.shard import Shard, split_suffix
+
+if TYPE_CHECKING:
+    from hydratron.config.plugin import Plugin
+
+
+class Reader(NamedTuple):
+    """The user's own function from an open file to its records."""
+
+    plugin: "Plugin"
+    digest: str | None  # of its source, so that editing it converts the files again
+
+    def records(self, file: IO[bytes]) -> Iterator[tuple[int, Any]]:
+        return enumerate(self.plugin.as_function("file")(file))
 
 
 @dataclass(frozen=True)
@@ -27,6 +40,7 @@ class Job:
     tokenizer: Path | None = None  # for `encoder.load_encoder`
     ignore_keys: tuple[str, ...] = ()
     legacy: bool = False  # read as release 0.1 did
+    reader: Reader | None = None
 
 
 @dataclass(frozen=True)
@@ -38,14 +52,14 @@ class Chunk:
     starts: Sequence[int] | np.ndarray = ()  # where in this chunk a document begins
     numbers: Sequence[int] | np.ndarray = ()  # each of those documents' place in the file, in `Format.unit`
     replies: Sequence[int] = ()  # conversations: where in this chunk each reply starts and stops, in turn
-    sequels: Sequence[
-        int
-    ] = ()  # conversations: the `starts` that belong to the same record as the one before
+    sequels: Sequence[int] = ()  # conversations: the `starts` in the same record as the one before
     offset: int | None = None  # the byte at which the file holds these very tokens, which saves a copy
 
 
 @dataclass(frozen=True)
 class Format:
+    """How one kind of file is read."""
+
     read: Callable[[IO[bytes], Job], Iterator[Chunk]]
     suffixes: Mapping[str, tuple[str, ...]]  # by data.kind
     shape: Literal["rows", "stream", "either", "conversations"]
@@ -54,6 +68,10 @@ class Format:
     documents: bool = False  # whether its chunks say where documents begin
     companion_suffix: str | None = None  # of a second file beside each shard
     version: int = 1  # raise it when the same file would give other tokens
+
+
+# The format that takes the records of a user's reader, by data.kind.
+READER_FORMATS = {"text": "text", "chat": "chat", "tokens": "documents"}
 
 
 @cache

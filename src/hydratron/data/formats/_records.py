@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
+from hydratron.data.formats import Job
 from hydratron.data.shard import Shard, split_suffix
 from hydratron.errors import JSON_ERRORS, UserError
 
@@ -24,11 +25,16 @@ def unit(shard: Shard) -> str:
 
     A .txt file has no records, so a place in it is a token.
     """
+    if shard.has_reader:
+        return "record"
     return {".parquet": "row", ".txt": "token"}.get(split_suffix(shard.label)[0], "line")
 
 
-def records(file: IO[bytes], shard: Shard, columns: Sequence[str]) -> Records:
+def records(file: IO[bytes], job: Job, columns: Sequence[str]) -> Records:
     """Each record with its number. Parquet reads only the first of `columns` that it has."""
+    if job.reader:
+        return job.reader.records(file)
+    shard = job.shard
     suffix = split_suffix(shard.label)[0]
     if suffix == ".parquet":
         return _parquet(file, shard.label, columns)

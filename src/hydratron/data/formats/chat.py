@@ -28,7 +28,7 @@ def _conversations(file: IO[bytes], job: Job, settings: dict[str, Any]) -> Itera
     label, unit = job.shard.label, _records.unit(job.shard)
     template = LegacyTemplate(**settings) if job.legacy else Template(**settings)
     read_record = messages_of if job.legacy else partial(conversation_of, ignored=job.ignore_keys)
-    for number, record in _records.records(file, job.shard, columns=()):
+    for number, record in _records.records(file, job, columns=()):
         try:
             texts = template.texts(read_record(record, job.field))
         except ValueError as error:

@@ -43,11 +43,11 @@ def _text_of(record: Any, fields: tuple[str, ...], where: str) -> str:
 def _documents(file: IO[bytes], job: Job) -> Iterator[tuple[int, Iterable[str]]]:
     """Each document's number in the file, and its text in blocks."""
     label, unit = job.shard.label, _records.unit(job.shard)
-    if split_suffix(label)[0] == ".txt":
+    if split_suffix(label)[0] == ".txt" and not job.reader:
         yield 1, _blocks(file, job)
         return
     fields = (job.field,) if job.field else ("text", "content")
-    for number, record in _records.records(file, job.shard, fields):
+    for number, record in _records.records(file, job, fields):
         text = _text_of(record, fields, f"{label}, {unit} {number}")
         yield number, [_records.check_unicode(text, label, number, count_lines=False)]
 

@@ -42,7 +42,7 @@ def _boundary(entry: Entry, share: float) -> int:
     size = len(entry.tokens)
     if share in (0, 1):
         return int(share) * size
-    if entry.chat:  # whole conversations, and at least one held out
+    if entry.has_replies:  # whole conversations, and at least one held out
         count = len(entry.starts)
         return int(entry.starts[min(count - 1, max(1, round(share * count)))])
     if entry.row_length:

@@ -63,7 +63,7 @@ def _isolate(row: Row, labels: np.ndarray, cut: Cutting) -> np.ndarray:
     begins, target = np.zeros(cut.seq_len + 1, bool), np.ones(cut.seq_len + 1, bool)
     size = 0
     for piece in row:
-        if piece.entry.chat:
+        if piece.entry.has_replies:
             begins[size] = True
             target[size : size + piece.stop - piece.start] = piece.in_reply()
         elif cut.isolate:

@@ -13,11 +13,10 @@ import numpy as np
 
 from hydratron.data.cache.entry import Row
 from hydratron.data.cache.storage import key_of
-from hydratron.data.chat.packing import Packing
 from hydratron.data.shard import Shard
 from hydratron.data.source import Source
 from hydratron.data.stream.changes import Consumed, Fingerprint
-from hydratron.data.stream.window import Cutting, Window, open_window
+from hydratron.data.stream.window import Cutting, Rows
 from hydratron.errors import UserError
 
 _POSITION = ("epoch", "shard", "borrowed", "row")
@@ -34,7 +33,7 @@ class Cursor:
     def __init__(self, source: Source, cut: Cutting, seed: int, shuffle: bool) -> None:
         self.source, self._cut, self._seed, self._shuffle = source, cut, seed, shuffle
         self.epoch = self.shard = self.borrowed = self.row = 0
-        self._window: Window | Packing | None = None
+        self._window: Rows | None = None
         self._rows = np.arange(0)  # the order of the window's rows
         self._orders: dict[int, list[Shard]] = {}  # of the shards, by epoch
         self._reach = 0  # the shards before this place in the first epoch's order have been trained on
@@ -65,11 +64,11 @@ class Cursor:
             self._orders[epoch] = [shards[each] for each in self._permutation(len(shards), epoch).tolist()]
         return self._orders[epoch]
 
-    def _open(self) -> Window | Packing:
+    def _open(self) -> Rows:
         if self._window is None:
-            shards, size = self._order(self.epoch), self._cut.window_of(self.source)
-            self._window = open_window(
-                self.source, shards, self.shard, self.borrowed, self._cut, validation=False
+            shards, size = self._order(self.epoch), self.source.window_size(self._cut)
+            self._window = self.source.open_window(
+                shards, self.shard, self.borrowed, self._cut, validation=False
             )
             self._rows = self._permutation(len(self._window), self.epoch, self.shard)
             # The next window, and the shard that it may borrow from.
@@ -77,7 +76,7 @@ class Cursor:
             self.source.prefetch(coming or self._order(self.epoch + 1)[: size + 1])
         return self._window
 
-    def _advance(self, count: int) -> Iterator[tuple[Window | Packing, np.ndarray]]:
+    def _advance(self, count: int) -> Iterator[tuple[Rows, np.ndarray]]:
         last_fruitful = self.epoch
         while count:
             window = self._open()
@@ -91,14 +90,14 @@ class Cursor:
             self.row += len(numbers)
             self._reach = max(self._reach, window.reach)
             if self.row >= len(window):
-                self.shard += self._cut.window_of(self.source)
+                self.shard += self.source.window_size(self._cut)
                 self._window, self.borrowed, self.row = None, window.borrowed, 0
                 if self.shard >= len(self.source.train):
                     self.epoch, self.shard, self.borrowed = self.epoch + 1, 0, 0
 
     def _progress(self) -> Consumed:
         order = self._order(self.epoch)
-        entries = self._open().entries if self.row or self.source.chat else []
+        entries = self._open().entries if self.row or self.source.whole_records else []
         return Consumed(entries, order[self.shard :], order if self.epoch else order[: self._reach])
 
     def state_dict(self) -> dict[str, Any]:

@@ -6,19 +6,22 @@ tokens it borrowed. So no token is dropped, and no window needs a shard that cam
 """
 
 from bisect import bisect_right
-from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
 
 from hydratron.data.cache.entry import Entry, Piece, Row
-from hydratron.data.chat.packing import Packing
 from hydratron.data.formats import formats
 from hydratron.data.shard import Shard
-from hydratron.data.source import Source
 from hydratron.errors import UserError
+
+if TYPE_CHECKING:
+    from hydratron.data.source import Source
 
 
 @dataclass(frozen=True)
 class Cutting:
+    """How tokens become rows."""
+
     seq_len: int
     own_length: bool  # seq_len came from the data, so a shard with other rows is a mistake
     window: int  # shards
@@ -26,13 +29,24 @@ class Cutting:
     positions: bool  # whether a row of any source may hold several that are isolated
     separator: int | None  # ends a document in the formats that do not say where one begins
 
-    def window_of(self, source: Source) -> int:
-        return len(source.train) + len(source.validation) if source.chat else self.window
+
+class Rows(Protocol):
+    """The rows that are shuffled together."""
+
+    entries: list[Entry]
+    borrowed: int  # tokens, from the shards that follow
+    reach: int  # the shards before this one have given rows or tokens
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, number: int) -> Row: ...
 
 
 class Window:
+    """The rows of a few shards."""
+
     def __init__(
-        self, source: Source, shards: list[Shard], first: int, borrowed: int, cut: Cutting, keep_tail: bool
+        self, source: "Source", shards: list[Shard], first: int, borrowed: int, cut: Cutting, keep_tail: bool
     ) -> None:
         """The rows that begin in `shards[first : first + cut.window]`, less `borrowed` tokens at the head."""
         self._seq_len = cut.seq_len
@@ -57,7 +71,7 @@ class Window:
             shard, end = shards[end], end + 1
             if formats()[shard.format].shape != "rows" and not (entry := source.entry(shard)).row_length:
                 self.borrowed += sum(self._extend(entry, *span) for span in entry.spans())
-        self.reach = end  # the shards before this one have given rows or tokens
+        self.reach = end
         if self._partial and keep_tail:
             self._add(self._partial, 1)
 
@@ -94,23 +108,6 @@ class Window:
         entry, start, stop = run[0]
         start += (number - self._firsts[index]) * self._seq_len
         return [Piece(entry, start, min(stop, start + self._seq_len))]
-
-
-def open_window(
-    source: Source, shards: list[Shard], first: int, borrowed: int, cut: Cutting, validation: bool
-) -> Window | Packing:
-    if source.chat:
-        return source.packing(cut.seq_len, validation)
-    return Window(source, shards, first, borrowed, cut, keep_tail=validation)
-
-
-def windows(source: Source, cut: Cutting, validation: bool) -> Iterator[Window | Packing]:
-    """One pass over the training or the validation files, in their own order."""
-    shards, borrowed = source.validation if validation else source.train, 0
-    for first in range(0, len(shards), cut.window_of(source)):
-        window = open_window(source, shards, first, borrowed, cut, validation)
-        borrowed = window.borrowed
-        yield window
 
 
 def check_length(entry: Entry, cut: Cutting) -> None:

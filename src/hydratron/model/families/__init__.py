@@ -2,23 +2,23 @@
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from hydratron.errors import UserError
 from hydratron.model.architecture import Architecture
+from hydratron.model.naming import Naming
 
 
 @dataclass(frozen=True)
 class Family:
+    """How one kind of transformers config becomes an architecture."""
+
     describe: Callable[[Any], Architecture]
     # The config fields that are honoured. Any other field of the family must keep its default.
     fields: frozenset[str]
-    # For each role in model/tensors.py, the transformers modules that hold its parts.
-    modules: Mapping[str, tuple[str, ...]]
-    # Roles whose matrices transformers stores as (inputs, outputs).
-    transposed: frozenset[str] = frozenset()
+    naming: Naming
     # Fields that say nothing about the language model.
     irrelevant: frozenset[str] = frozenset()
 

@@ -1,11 +1,17 @@
 """Llama, with SmolLM2 and Llama 3. Most other families are described as changes to it."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 from hydratron.errors import UserError
 from hydratron.model.architecture import Architecture
 from hydratron.model.families import Family
+from hydratron.model.layers import Layer, Sublayer
+from hydratron.model.layers.attention import Attention
+from hydratron.model.layers.mlp import Mlp
+from hydratron.model.layers.norm import Norm
+from hydratron.model.naming import Naming
 
 FIELDS = frozenset(
     {
@@ -29,36 +35,43 @@ LAYER = "model.layers.{layer}."
 MODULES = {
     "embedding": ("model.embed_tokens",),
     "attention_norm": (LAYER + "input_layernorm",),
+    "attention": (LAYER + "self_attn",),
     "qkv": (LAYER + "self_attn.q_proj", LAYER + "self_attn.k_proj", LAYER + "self_attn.v_proj"),
     "proj": (LAYER + "self_attn.o_proj",),
     "mlp_norm": (LAYER + "post_attention_layernorm",),
+    "mlp": (LAYER + "mlp",),
     "fc1": (LAYER + "mlp.gate_proj", LAYER + "mlp.up_proj"),
     "fc2": (LAYER + "mlp.down_proj",),
     "final_norm": ("model.norm",),
     "output": ("lm_head",),
 }
+NAMING = Naming(MODULES)
 
 
-def llama_like(config: Any, window: int | None = None) -> Architecture:
+def llama_like(config: Any, windows: Iterable[int | None] = (), mlp: Sublayer | None = None) -> Architecture:
+    """`windows` has each layer's sliding window."""
+    hidden, heads = config.hidden_size, config.num_attention_heads
+    head_dim = getattr(config, "head_dim", None) or hidden // heads
+    norm = Norm(hidden, config.rms_norm_eps)
+    attention = Attention(hidden, heads, config.num_key_value_heads, head_dim)
+    mlp = mlp or Mlp(hidden, config.intermediate_size, config.hidden_act)
+    windows = windows or [None] * config.num_hidden_layers
     return Architecture(
         vocab=config.vocab_size,
-        hidden=config.hidden_size,
-        layers=config.num_hidden_layers,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
-        ffn=config.intermediate_size,
+        hidden=hidden,
+        layers=tuple(Layer(norm, replace(attention, window=window), norm, mlp) for window in windows),
+        final_norm=norm,
         max_positions=config.max_position_embeddings,
         rope=dict(config.rope_parameters),
-        windows=(window,) * config.num_hidden_layers,
-        activation=config.hidden_act,
-        gated=True,
-        rms_norm=True,
-        norm_eps=config.rms_norm_eps,
+        rotary_dim=head_dim,
         tied=config.tie_word_embeddings,
         init_std=config.initializer_range,
         frozen_id=None if config.pad_token_id is None else config.pad_token_id % config.vocab_size,
     )
+
+
+def same_windows(config: Any) -> list[int | None]:
+    return [config.sliding_window] * config.num_hidden_layers
 
 
 def layer_windows(config: Any) -> tuple[int | None, ...]:
@@ -76,9 +89,10 @@ def layer_windows(config: Any) -> tuple[int | None, ...]:
 
 def describe(config: Any) -> Architecture:
     bias = config.attention_bias
-    return replace(llama_like(config), qkv_bias=bias, proj_bias=bias, mlp_bias=config.mlp_bias)
+    arch = llama_like(config).changing("attention", qkv_bias=bias, proj_bias=bias)
+    return arch.changing("mlp", bias=config.mlp_bias)
 
 
 FAMILY = Family(
-    describe, FIELDS | {"attention_bias", "mlp_bias"}, MODULES, irrelevant=frozenset({"pretraining_tp"})
+    describe, FIELDS | {"attention_bias", "mlp_bias"}, NAMING, irrelevant=frozenset({"pretraining_tp"})
 )

@@ -3,7 +3,7 @@
 from hydratron.model.families import Family, llama
 
 FAMILY = Family(
-    lambda config: llama.llama_like(config, config.sliding_window),
+    lambda config: llama.llama_like(config, llama.same_windows(config)),
     llama.FIELDS | {"sliding_window"},
-    llama.MODULES,
+    llama.NAMING,
 )

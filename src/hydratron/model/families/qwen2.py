@@ -1,6 +1,5 @@
 """Qwen2: Llama with a bias on queries, keys and values, and a sliding window in chosen layers."""
 
-from dataclasses import replace
 from typing import Any
 
 from hydratron.model.architecture import Architecture
@@ -8,11 +7,11 @@ from hydratron.model.families import Family, llama
 
 
 def describe(config: Any) -> Architecture:
-    return replace(llama.llama_like(config), qkv_bias=True, windows=llama.layer_windows(config))
+    return llama.llama_like(config, llama.layer_windows(config)).changing("attention", qkv_bias=True)
 
 
 FAMILY = Family(
     describe,
     llama.FIELDS | {"use_sliding_window", "sliding_window", "max_window_layers", "layer_types"},
-    llama.MODULES,
+    llama.NAMING,
 )

@@ -1,23 +1,26 @@
 """Qwen3: Qwen2 with normalised queries and keys, and without the fixed bias."""
 
-from dataclasses import replace
 from typing import Any
 
 from hydratron.model.architecture import Architecture
 from hydratron.model.families import Family, llama, qwen2
+from hydratron.model.layers.norm import Norm
+from hydratron.model.naming import Naming
+
+MODULES = {
+    **llama.MODULES,
+    "q_norm": (llama.LAYER + "self_attn.q_norm",),
+    "k_norm": (llama.LAYER + "self_attn.k_norm",),
+}
 
 
-def describe(config: Any) -> Architecture:
-    bias = config.attention_bias
-    return replace(qwen2.describe(config), qkv_bias=bias, proj_bias=bias, qk_norm=True)
+def with_qk_norm(arch: Architecture, config: Any) -> Architecture:
+    bias, norm = config.attention_bias, Norm(arch.rotary_dim, config.rms_norm_eps)
+    return arch.changing("attention", qkv_bias=bias, proj_bias=bias, qk_norm=norm)
 
 
 FAMILY = Family(
-    describe,
+    lambda config: with_qk_norm(qwen2.describe(config), config),
     qwen2.FAMILY.fields | {"attention_bias"},
-    {
-        **llama.MODULES,
-        "q_norm": (llama.LAYER + "self_attn.q_norm",),
-        "k_norm": (llama.LAYER + "self_attn.k_norm",),
-    },
+    Naming(MODULES),
 )

@@ -1,6 +1,6 @@
 """The elementwise parts of a layer, as plain functions that `torch.compile` can fuse.
 
-Where nothing is compiled, two of them have gradients written by hand, which save passes and memory.
+Where nothing is compiled, some have variants written by hand, which save passes and memory.
 """
 
 import functools
@@ -86,20 +86,35 @@ def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), signed_sin)
 
 
-def cross_entropy(
-    logits: Tensor, targets: Tensor, owned: Tensor, total: Tensor | None, with_gradient: bool
-) -> tuple[Tensor, Tensor | None]:
-    """Summed cross-entropy and its gradient. `total` is the log-sum-exp, where this is a vocabulary shard."""
-    log_probs = logits.log_softmax(-1, dtype=torch.float32) if total is None else logits.float() - total
-    loss = -(log_probs.gather(1, targets) * owned).sum()
-    return loss, log_probs.exp_().scatter_add_(1, targets, -owned).to(logits.dtype) if with_gradient else None
+def softmax_scores(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The targets' log-probabilities and the log-sum-exp, each [tokens, 1], and what the gradient needs."""
+    log_z = logits.float().logsumexp(-1, keepdim=True)
+    return logits.gather(1, targets) - log_z, log_z, logits
+
+
+def softmax_gradient(logits: Tensor, log_z: Tensor, targets: Tensor, pull: Tensor) -> Tensor:
+    """The probabilities, with `pull` added at the targets."""
+    return (logits.float() - log_z).exp().scatter_add(1, targets, pull).to(logits.dtype)
+
+
+def _softmax_scores_eagerly(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """One fused pass, whose result the gradient then overwrites."""
+    log_probs = logits.log_softmax(-1, dtype=torch.float32)
+    return log_probs.gather(1, targets), logits[:, :1] - log_probs[:, :1], log_probs
+
+
+def _softmax_gradient_eagerly(log_probs: Tensor, log_z: Tensor, targets: Tensor, pull: Tensor) -> Tensor:
+    return log_probs.exp_().scatter_add_(1, targets, pull)
 
 
 @dataclass(frozen=True)
 class Kernels:
+    """The functions above, eager or compiled."""
+
     activate: Callable[..., Tensor] = _activate_eagerly
     rotate: Callable[..., Tensor] = rotate
-    cross_entropy: Callable[..., tuple[Tensor, Any]] = cross_entropy
+    softmax_scores: Callable[..., tuple[Tensor, Tensor, Tensor]] = _softmax_scores_eagerly
+    softmax_gradient: Callable[..., Tensor] = _softmax_gradient_eagerly
 
 
 def choose_kernels(compile: bool | None, device: torch.device) -> Kernels:
@@ -107,7 +122,7 @@ def choose_kernels(compile: bool | None, device: torch.device) -> Kernels:
     plain = Kernels()
     if not (device.type == "cuda" if compile is None else compile):
         return plain
-    compiled = Kernels(torch.compile(activate), torch.compile(rotate), torch.compile(cross_entropy))
+    compiled = Kernels(*map(torch.compile, (activate, rotate, softmax_scores, softmax_gradient)))  # type: ignore[arg-type]
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
     except Exception as error:  # whatever the toolchain raises

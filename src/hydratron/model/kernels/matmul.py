@@ -47,20 +47,27 @@ def already_added(weight: Any) -> Tensor:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.weight = weight
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, is_only_use: bool) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None)
+        ctx.weight, ctx.is_only_use = weight, is_only_use
         return project(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        add_weight_grad(ctx.weight.main_grad, grad, *ctx.saved_tensors)
-        grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
-        return project(grad, ctx.weight.T), already_added(ctx.weight), grad_bias
+        for_x, for_weight, for_bias, _ = ctx.needs_input_grad
+        if for_weight:
+            add_weight_grad(ctx.weight.main_grad, grad, *ctx.saved_tensors)
+        return (
+            project(grad, ctx.weight.T) if for_x else None,
+            already_added(ctx.weight) if for_weight and ctx.is_only_use else None,
+            grad.sum(0) if for_bias else None,
+            None,
+        )
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return _Linear.apply(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, is_only_use: bool = True) -> Tensor:
+    """Where the weight has other uses, one of those must give autograd its gradient."""
+    return _Linear.apply(x.flatten(0, -2), weight, bias, is_only_use).unflatten(0, x.shape[:-1])
 
 
 class _GroupedLinear(torch.autograd.Function):
@@ -73,6 +80,8 @@ class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         weight, grads = ctx.weight, [_padded(group) for group in grad.split(ctx.counts)]
+        if not weight.requires_grad:
+            return _each(grads, weight.mT, ctx.counts), None, None
         for group in zip(weight.main_grad, grads, ctx.saved_tensors[0].split(ctx.counts), strict=True):
             add_weight_grad(*group)
         return _each(grads, weight.mT, ctx.counts), already_added(weight), None
@@ -88,7 +97,7 @@ def grouped_linear(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     if not (x.is_cuda and x.dtype == torch.bfloat16 and aligned and len(x)):
         return _GroupedLinear.apply(x, weight, counts.tolist())
     matrices = weight.mT
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() and weight.requires_grad:
         # On some GPUs the kernel leaves an empty group's gradient unwritten (pytorch/pytorch#172439).
         matrices.register_hook(lambda grad: grad.masked_fill((counts == 0)[:, None, None], 0))
     return F.grouped_mm(x, matrices, offs=counts.cumsum(0, dtype=torch.int32))  # counts stay on the GPU

@@ -9,29 +9,30 @@ from megatron.core.tensor_parallel import all_to_all
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from hydratron.model.inputs import MicroBatch
 from hydratron.model.kernels import cpu_attention
+from hydratron.model.layers.attention import Attention
 from hydratron.model.limits import WINDOW_QUERIES
-from hydratron.model.modules.blocks import Blueprint, ColumnLinear, Norm, RowLinear
+from hydratron.model.modules.blocks import NormModule
+from hydratron.model.modules.context import BuildContext, LayerInputs
 
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-class Attention(nn.Module):
+class AttentionModule(nn.Module):
     """Tensors are [positions, rows, heads, head size] between the two linear layers."""
 
-    def __init__(self, config: Any, blueprint: Blueprint, window: int | None) -> None:
+    def __init__(self, attention: Attention, context: BuildContext) -> None:
         super().__init__()
-        arch = blueprint.arch
-        self.window, self.head_dim, self.rotate = window, arch.head_dim, blueprint.kernels.rotate
-        self.queries_per_group, self.cp = arch.heads // arch.kv_heads, config.context_parallel_size
-        fused = (arch.heads + 2 * arch.kv_heads) * arch.head_dim
-        self.linear_qkv = ColumnLinear(config, arch.hidden, fused, arch.qkv_bias)
-        self.q_layernorm = Norm(config, arch.head_dim, arch.norm_eps) if arch.qk_norm else nn.Identity()
-        self.k_layernorm = Norm(config, arch.head_dim, arch.norm_eps) if arch.qk_norm else nn.Identity()
-        self.linear_proj = RowLinear(config, arch.heads * arch.head_dim, arch.hidden, arch.proj_bias)
+        self.window, self.head_dim, self.rotate = attention.window, attention.head_dim, context.kernels.rotate
+        self.queries_per_group, self.cp = attention.heads // attention.kv_heads, context.layout.cp
+        norm = attention.qk_norm
+        self.linear_qkv = context.linear("linear_qkv")
+        # By these names Megatron knows to sum their gradients over the heads of all ranks.
+        self.q_layernorm = NormModule(norm, context, "q_layernorm.") if norm else nn.Identity()
+        self.k_layernorm = NormModule(norm, context, "k_layernorm.") if norm else nn.Identity()
+        self.linear_proj = context.linear("linear_proj")
 
-    def forward(self, x: Tensor, batch: MicroBatch) -> Tensor:
+    def forward(self, x: Tensor, inputs: LayerInputs) -> Tensor:
         groups = self.linear_qkv(x).unflatten(-1, (-1, self.queries_per_group + 2, self.head_dim))
         q, k, v = (part.flatten(2, 3) for part in groups.split([self.queries_per_group, 1, 1], dim=3))
         q, k = self.q_layernorm(q), self.k_layernorm(k)
@@ -39,9 +40,9 @@ class Attention(nn.Module):
             if k.shape[2] % self.cp:
                 k, v = (part.repeat_interleave(self.queries_per_group, dim=2) for part in (k, v))
             q, k, v = (_heads_for_positions(part, self.cp) for part in (q, k, v))
-        if batch.rotation:
-            q, k = self.rotate(q, *batch.rotation), self.rotate(k, *batch.rotation)
-        out = attend(q, k, v, self.window, batch.document_lengths)
+        if inputs.rotation:
+            q, k = self.rotate(q, *inputs.rotation), self.rotate(k, *inputs.rotation)
+        out = attend(q, k, v, self.window, inputs.document_lengths)
         if self.cp > 1:
             out = _positions_for_heads(out, self.cp)
         return self.linear_proj(out.flatten(2))
@@ -82,7 +83,7 @@ def _causal(window: int | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _heads_for_positions(x: Tensor, cp: int) -> Tensor:
-    """From all heads of some positions to some heads of all positions."""
+    """Ulysses: from all heads of some positions to some heads of all positions."""
     by_receiver = x.unflatten(2, (cp, -1)).movedim(2, 0).contiguous()
     return all_to_all(mpu.get_context_parallel_group(), by_receiver).flatten(0, 1)
 
@@ -92,16 +93,16 @@ def _positions_for_heads(x: Tensor, cp: int) -> Tensor:
     return by_sender.movedim(0, 2).flatten(2, 3)
 
 
-def rotation_tables(config: Any, head_dim: int, length: int) -> tuple[Tensor, Tensor]:
+def rotation_tables(hf_config: Any, head_dim: int, length: int) -> tuple[Tensor, Tensor]:
     """Cosines and signed sines by position, with the frequencies that transformers gives this config."""
-    rope = config.rope_parameters
+    rope = hf_config.rope_parameters
     if rope["rope_type"] == "default":
         exponents = torch.arange(0, head_dim, 2).float() / head_dim
         frequencies, scale = 1.0 / rope["rope_theta"] ** exponents, 1.0
     else:
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](hf_config)
     angles = torch.outer(torch.arange(length).float(), frequencies)
     cos, sin = angles.cos() * scale, angles.sin() * scale
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)

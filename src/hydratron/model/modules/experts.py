@@ -13,56 +13,21 @@ from megatron.core import parallel_state as mpu
 from megatron.core.tensor_parallel import all_to_all
 from torch import Tensor, nn
 
-from hydratron.model.inputs import MicroBatch
 from hydratron.model.kernels.matmul import grouped_linear
-from hydratron.model.modules.blocks import Blueprint
+from hydratron.model.layers.experts import Experts
+from hydratron.model.modules.context import BuildContext, LayerInputs, Terms
+from hydratron.model.modules.terms import with_loss
 
 
-class _Router(nn.Module):
-    def __init__(self, config: Any, experts: int) -> None:
+class _LocalExperts(nn.Module):
+    def __init__(self, experts: Experts, context: BuildContext) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(experts, config.hidden_size, dtype=config.params_dtype))
-        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x.float(), self.weight.float()).softmax(-1)
-
-
-class _ExpertLinear(nn.Module):
-    def __init__(self, config: Any, experts: int, inputs: int, outputs: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(experts, outputs, inputs, dtype=config.params_dtype))
-        vars(self.weight)["allreduce"] = False  # Megatron then reduces it among this expert's copies
+        self.activation, self.activate = experts.activation, context.kernels.activate
+        self.fc1, self.fc2 = (context.parameter(f"experts.experts.linear_fc{n}.weight") for n in (1, 2))
 
     def forward(self, x: Tensor, counts: Tensor) -> Tensor:
-        return grouped_linear(x, self.weight, counts)
-
-
-class _Experts(nn.Module):
-    def __init__(self, config: Any, blueprint: Blueprint) -> None:
-        super().__init__()
-        self.arch, self.activate = blueprint.arch, blueprint.kernels.activate
-        local = self.arch.experts // config.expert_model_parallel_size
-        self.linear_fc1 = _ExpertLinear(
-            config, local, self.arch.hidden, self.arch.ffn * (1 + self.arch.gated)
-        )
-        self.linear_fc2 = _ExpertLinear(config, local, self.arch.ffn, self.arch.hidden)
-
-    def forward(self, x: Tensor, counts: Tensor) -> Tensor:
-        inner = self.activate(self.linear_fc1(x, counts), self.arch.activation, self.arch.gated)
-        return self.linear_fc2(inner, counts)
-
-
-class _AddLoss(torch.autograd.Function):
-    """Pass `x` on, and back-propagate `loss` along with it, on whichever pipeline stage this is."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, loss: Tensor) -> Tensor:
-        return x
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        return grad, grad.new_ones((), dtype=torch.float32)
+        inner = self.activate(grouped_linear(x, self.fc1, counts), self.activation, True)
+        return grouped_linear(inner, self.fc2, counts)
 
 
 class _Reorder(torch.autograd.Function):
@@ -78,43 +43,46 @@ class _Reorder(torch.autograd.Function):
         return grad.index_select(0, *ctx.saved_tensors), None, None
 
 
-class MixtureOfExperts(nn.Module):
-    def __init__(self, config: Any, blueprint: Blueprint, layer_number: int) -> None:
-        super().__init__()
-        self.arch, self.coefficient = blueprint.arch, blueprint.balance_coefficient
-        self.layer_number = layer_number
-        self.ep = config.expert_model_parallel_size
-        self.row_cuts = config.tensor_model_parallel_size * config.context_parallel_size
-        self.router = _Router(config, self.arch.experts)
-        self.experts = _Experts(config, blueprint)
+class ExpertsModule(nn.Module):
+    """Sorts the tokens by expert, sends them to the experts' ranks, and mixes the results."""
 
-    def forward(self, x: Tensor, batch: MicroBatch) -> Tensor:
-        probs = self.router(x)
-        gates, chosen = probs.topk(self.arch.top_k, dim=-1)
-        if self.arch.normalize_top_k:
+    def __init__(self, experts: Experts, context: BuildContext) -> None:
+        super().__init__()
+        self.spec, self.coefficient, self.layers = (
+            experts,
+            context.balance_coefficient,
+            len(context.arch.layers),
+        )
+        self.ep, self.row_cuts = context.layout.ep, context.layout.tp * context.layout.cp
+        self.router = context.parameter("router.weight")
+        self.experts = _LocalExperts(experts, context)
+
+    def forward(self, x: Tensor, inputs: LayerInputs) -> tuple[Tensor, Terms]:
+        probs = F.linear(x.float(), self.router.float()).softmax(-1)  # [positions, rows, experts]
+        gates, chosen = probs.topk(self.spec.top_k, dim=-1)
+        if self.spec.normalize_top_k:
             gates = gates / gates.sum(-1, keepdim=True)
-        picks_per_row = torch.zeros_like(probs).scatter_(-1, chosen, 1.0).sum(0)
+        picks_per_row, terms = torch.zeros_like(probs).scatter_(-1, chosen, 1.0).sum(0), {}
         if self.training:
-            balance = self._balance(probs, picks_per_row, batch.row_weights)
-            batch.balance[self.layer_number] = balance.detach()
-            gates = _AddLoss.apply(gates, self.coefficient * balance)
+            balance = self._balance(probs, picks_per_row, inputs.row_weights)
+            gates, terms = with_loss(gates, self.coefficient * balance), {"aux_loss": balance.detach()}
 
         order = chosen.flatten().argsort(stable=True)
         inverse = order.argsort()
-        copies = x.unsqueeze(2).expand(-1, -1, self.arch.top_k, -1)
+        copies = x.unsqueeze(2).expand(-1, -1, self.spec.top_k, -1)
         counts = picks_per_row.long().sum(0)
         routed = _Reorder.apply(copies.flatten(0, 2), order, inverse)
         outs = self.experts(routed, counts) if self.ep == 1 else self._on_other_ranks(routed, counts)
         outs = _Reorder.apply(outs, inverse, order).view(copies.shape)
-        return (outs * gates.to(x.dtype).unsqueeze(-1)).sum(2)
+        return (outs * gates.to(x.dtype).unsqueeze(-1)).sum(2), terms
 
     def _balance(self, probs: Tensor, picks: Tensor, row_weights: Tensor) -> Tensor:
         """This rank's share of the Switch loss, on transformers' scale, summed over supervised tokens."""
         if self.row_cuts > 1:
             dist.all_reduce(picks := picks.clone(), group=mpu.get_tensor_and_context_parallel_group())
         length = probs.shape[0] * self.row_cuts
-        per_row = (picks * probs.sum(0)).sum(-1) * (self.arch.experts / length**2)
-        return (per_row * row_weights).sum() / self.arch.layers
+        per_row = (picks * probs.sum(0)).sum(-1) * (self.spec.count / length**2)
+        return (per_row * row_weights).sum() / self.layers
 
     def _on_other_ranks(self, routed: Tensor, counts: Tensor) -> Tensor:
         group = mpu.get_expert_model_parallel_group()

@@ -1,0 +1,2 @@
+# Next-token cross-entropy.
+kind: lm
