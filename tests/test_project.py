@@ -9,10 +9,11 @@ import sys
 import hydra
 import pytest
 
-from hydratron.config.compose import CONF_DIR, compose, flatten, register_defaults
+from hydratron.config.compose import CONF_DIR, compose, register_defaults, with_open_keys
 from hydratron.config.layout import choose_layout
 from hydratron.config.schema import Config
 from hydratron.model.description import describe, preset_shape
+from scripts import keys_page
 from tests.support import QUIET, ROOT, STEP_KEYS, assert_same_numbers, command, read_metrics
 
 DOCS = "\n".join(path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
@@ -48,14 +49,24 @@ def test_every_override_in_the_text_composes():
     register_defaults()
     with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
         for override in overrides:
-            hydra.compose("config", [("+" if override.startswith("data.sources.") else "") + override])
+            hydra.compose(
+                "config", [("+" if override.startswith("data.sources.") else "") + with_open_keys(override)]
+            )
 
 
-def test_every_key_is_documented():
-    keys = [key for key, _ in flatten(Config().model_dump())]
-    assert [
-        key for key in keys if f"`{key}`" not in DOCS and f"`{key.removeprefix('data.')}`" not in DOCS
-    ] == []
+def test_the_page_of_keys_is_current():
+    assert keys_page.PAGE.read_text() == keys_page.page(), "run scripts/keys_page.py"
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), (page, target)
+            headings = re.findall(r"(?m)^#+ (.*)", path.read_text()) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in headings], (
+                page
+            )
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in CONF_DIR.glob("experiment/*.yaml")))
@@ -89,6 +100,15 @@ def test_imports_point_one_way():
                 assert top not in FORBIDDEN.get(own, ()), path
                 imported = rest[0] if rest else "__init__"
                 assert top != "hydratron" or LAYERS.index(imported) >= LAYERS.index(own), (path, rest)
+
+
+def test_each_public_class_has_a_name_of_its_own_and_says_what_it_is():
+    trees = (ast.parse(path.read_text()) for path in (ROOT / "src/hydratron").rglob("*.py"))
+    classes = [
+        each for tree in trees for each in tree.body if isinstance(each, ast.ClassDef) and each.name[0] != "_"
+    ]
+    assert len({each.name for each in classes}) == len(classes)
+    assert [each.name for each in classes if not ast.get_docstring(each)] == []
 
 
 @pytest.mark.slow

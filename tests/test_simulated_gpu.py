@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import (
     QUIET,
+    ROOT,
     SMALL_MODEL,
     assert_same_numbers,
     command,
@@ -50,6 +51,21 @@ def test_the_cuda_branches_give_the_same_numbers(family, precision, ranks, hf_fo
     rows = read_metrics(tmp_path / "gpu")
     assert_same_numbers(rows, train(tmp_path / "cpu", *run), 1e-4 if precision == "fp32" else 5e-2)
     assert rows[-1]["perf/mfu"] > 0 and rows[-1]["time/backward"] > 0
+
+
+@pytest.mark.parametrize(
+    "optimizer", ["optim.rule._target_=lion.Lion", "optim=torch optim.torch._target_=lars.Lars"]
+)
+def test_the_users_own_code_gives_the_same_numbers(optimizer, small, tmp_path):
+    own = f"""code.dir={ROOT / "examples"} objective._target_=label_smoothing.LabelSmoothing {optimizer}
+        model.attention._target_=gated_attention.GatedAttention model.freeze=[*.0.mlp.*,*.up_proj.*]
+        callbacks.a._target_=early_stopping.EarlyStopping optim.lr=1e-3"""
+    run = [*small, *own.split()]
+    for stop in 3, 6:
+        settings = *run, *layout("nproc=2 tp=2"), f"trainer.stop_at={stop}"
+        status, output = simulate(tmp_path, *settings, may_wait="torch" in optimizer)
+        assert status == 0, output
+    assert_same_numbers(read_metrics(tmp_path / "gpu"), train(tmp_path / "cpu", *run), 1e-3)
 
 
 def test_isolated_documents_give_the_same_numbers(tmp_path):

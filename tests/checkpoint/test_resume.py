@@ -103,7 +103,7 @@ def test_epochs_count_rows_whatever_the_batch(small, corpus, tmp_path):
     ("change", "message"),
     [
         ("model.config.hidden_size=64", "hidden: 32 -> 64"),
-        ("+model.config.rms_norm_eps=0.1", "norm_eps: 1e-06 -> 0.1"),
+        ("+model.config.rms_norm_eps=0.1", "norm.eps: 1e-06 -> 0.1"),
         ("optim=muon", "optim.kind: adamw -> muon"),
         ("seed=1", "seed: 0 -> 1"),
         ("data.shuffle=false", "data.shuffle was True"),

@@ -34,7 +34,8 @@ def rank_with_a_known_peak(job, stop, store):
 
 
 def test_each_panels_keys_are_logged_by_a_real_run(tmp_path, small):
-    cfg = compose([*support.QUIET, *small, "trainer.steps=2", *support.layout("nproc=2 pp=2")])
+    callback = ["callbacks.a._target_=hydratron.api.Callback"]
+    cfg = compose([*support.QUIET, *small, "trainer.steps=2", *support.layout("nproc=2 pp=2"), *callback])
     local.run_ranks(partial(rank_with_a_known_peak, TrainingJob(cfg, tmp_path)), 2, 0, StopRequest())
     logged, settings = set(support.read_metrics(tmp_path)[-1]), dict(flatten(cfg.stored()))
 

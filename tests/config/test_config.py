@@ -93,7 +93,7 @@ def test_a_count_may_be_typed_as_a_power_of_ten():
 def test_help_needs_no_torch(arguments, tmp_path):
     status, output = without_torch(tmp_path, *arguments)
     assert status == 0
-    assert "global_batch: 16" in output
+    assert ("global_batch=16" if "--help" in arguments else "global_batch: 16") in output
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,8 @@ def test_conversion_runs_one_window_ahead_and_prepare_does_the_rest(tmp_path, op
     with open_corpus("falcon", meta, window=2) as corpus:
         next(corpus.stream(1))
         wait_for(lambda: len(entries(tmp_path)) >= 6)  # validation, two windows and one shard to borrow from
-    assert prepare(open_corpus("falcon", meta, workers=2)) == (20, 14, 240)
+    with open_corpus("falcon", meta, workers=2) as corpus:  # closed, or it might repair what follows
+        assert prepare(corpus) == (20, 14, 240)
     damaged = entries(tmp_path)[0]
     damaged.write_bytes(damaged.read_bytes()[:-3])
     assert prepare(open_corpus("falcon", meta)) == (20, 1, 240)

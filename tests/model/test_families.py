@@ -10,11 +10,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from hydratron.checkpoint.export import export
+from hydratron.checkpoint.model_files import saved_model
 from hydratron.config.layout import possible_layouts
 from hydratron.config.schema import ModelConfig
 from hydratron.engine import releases
 from hydratron.model import description
 from hydratron.model.layers.mlp import ACTIVATIONS
+from hydratron.run.folder import find_checkpoint
 from tests.support import (
     FAMILIES,
     SEQ_LEN,
@@ -127,6 +129,8 @@ def test_a_drawn_shape_matches_transformers(draw, corpus, tmp_path):
     print(model_type, fields, settings)
     row = one_step(tmp_path / "run", tmp_path / "model", corpus, *settings)
     assert_follows(model, row, tmp_path / "run", corpus)
+    asked = description.describe(ModelConfig(), tmp_path / "model")
+    assert saved_model(find_checkpoint(tmp_path / "run")).identity() == asked.identity()  # so it could resume
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen2"])

@@ -63,7 +63,7 @@ def test_the_sliding_window_of_a_saved_model_can_be_changed(name, overrides, win
 
 @pytest.mark.parametrize("field", ["num_experts", "num_local_experts"])
 def test_an_override_wins_over_its_other_name(field, hf_folder):
-    assert overridden(hf_folder("qwen3_moe"), **{field: 6}).experts == 6
+    assert overridden(hf_folder("qwen3_moe"), **{field: 6}).layers[0].mlp.count == 6
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_an_override_wins_over_its_other_name(field, hf_folder):
         ({"sliding_window": 4}, "without a sliding window.*use_sliding_window=true"),
         ({"sliding_window": 4, "use_sliding_window": True}, "max_window_layers"),
         ({"layer_types": ["sliding_attention"] * 2}, "layer_types holds 'sliding_attention'"),
-        ({"rope_parameters": {"theta": 5.0}}, "Did you mean rope_theta"),
+        ({"rope_parameters": {"theta": 5.0}}, "which takes rope_theta"),
         ({"rope_parameters": {"rope_type": "default", "factor": 2.0}}, "factor means nothing"),
     ],
 )

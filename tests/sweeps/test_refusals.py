@@ -23,7 +23,7 @@ def command(tmp_path):
     [
         ("-m run_dir=a,b", {}, "run_dir cannot be swept"),
         ("-m seed=1,2", {"RANK": "0", "WORLD_SIZE": "2"}, "torchrun or srun"),
-        ("-m data.path=s3://a:1@b/c,s3://a:2@b/c", {}, "differ only in a URL's credentials"),
+        ("-m data.path=s3://a:1@b/c,s3://a:2@b/c", {}, "differ only in credentials"),
         ("-m hydra/launcher=slurm", {"PATH": ""}, "sbatch is not on the PATH"),
         ("hydra/launcher=slurm", {}, "only with -m"),
         ("-m hydra/launcher=slurm hydra.launcher.nodes=2 hydra.launcher.tasks_per_node=1", {}, "per_node=8"),

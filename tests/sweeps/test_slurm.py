@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests import support
+from tests.plugins.oracle import IDEAS
 from tests.sweeps.sweeping import job_folder, job_folders, logged_steps, quiet, table
 
 pytestmark = pytest.mark.slow
@@ -103,10 +104,11 @@ def test_a_timeout_requeues_and_scancel_does_not(submit, tmp_path):
 
 
 def test_a_failed_job_of_an_array_leaves_the_other(submit, tmp_path):
-    status, output = support.finish(submit(2, "seed=-1,1"))
+    status, output = support.finish(submit(2, "seed=-1,1", IDEAS, "callbacks.a._target_=ideas.Average"))
     assert status == 1 and [row["status"] for row in table(output)] == ["finished", "failed"], output
     assert output.index("error in seed=-1") < output.index("rank  val/loss")
     assert len(support.read_metrics(job_folder(tmp_path / "sweep", "seed-1"))) == 6
+    assert len(list(tmp_path.glob("sweep/*/ended-*"))) == 2  # the user's code ran in both tasks
 
 
 def test_the_tasks_of_a_plain_srun_are_one_run(small, tmp_path):

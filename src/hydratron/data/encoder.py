@@ -23,6 +23,8 @@ _CUTS = [re.compile(pattern) for pattern in (r"(?<=\w) ", r"(?<=\w)\W", r"(?s)."
 
 
 class Passage(NamedTuple):
+    """A part of a document that is tokenized in one go."""
+
     text: str
     skip: int  # how many of its tokens repeat the end of the passage before
     first: bool
@@ -30,6 +32,8 @@ class Passage(NamedTuple):
 
 
 class Encoder:
+    """Turns documents of any length into tokens."""
+
     def __init__(self, tokenize: Callable[[list[str]], list[list[int]]], settings: dict[str, Any]) -> None:
         self._tokenize, self._prefix, self._separator = tokenize, settings["prefix"], settings["separator"]
         self.dtype = np.uint16 if settings["top"] < 1 << 16 else np.uint32

@@ -34,6 +34,8 @@ DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
 
 
 class Selection(Protocol):
+    """Chooses the stretches of a shard's tokens that are in use."""
+
     def spans(self, entry: Any) -> list[tuple[int, int]]: ...
 
 
@@ -71,6 +73,8 @@ class Shard(NamedTuple):
 
 
 class Split(NamedTuple):
+    """A source's training and validation files."""
+
     train: list[Shard]
     validation: list[Shard]
 

@@ -80,6 +80,8 @@ def text_prefix(tokenizer: Any) -> list[int]:
 
 
 class Exported(NamedTuple):
+    """A tokenizer as the workers find it in the cache."""
+
     path: Path  # named after all that decides the tokens, so that cache entries are never stale
     vocabulary: str  # a digest for the stream's state, which unlike that name survives a library upgrade
     prefix: list[int]  # before each document

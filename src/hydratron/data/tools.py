@@ -14,6 +14,8 @@ from hydratron.data.stream.window import check_length
 
 
 class Prepared(NamedTuple):
+    """What `prepare` found."""
+
     shards: int
     converted: int  # the others were in the cache already
     tokens: int
@@ -50,12 +52,16 @@ class Origin(NamedTuple):
 
 
 class Stretch(NamedTuple):
+    """Consecutive tokens of a conversation that are all supervised, or all not."""
+
     supervised: bool
     tokens: list[int]
 
 
 @dataclass(frozen=True)
 class Sample:
+    """One row of a batch, and where it came from."""
+
     index: int  # in the global batch
     source: str
     origins: list[Origin]

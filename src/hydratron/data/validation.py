@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 
 class Validation:
+    """The validation rows of all sources, taking turns."""
+
     def __init__(self, sources: list[Source], cut: Cutting) -> None:
         self.sources, self._cut = sources, cut
 

@@ -5,6 +5,8 @@ from typing import Any, Protocol
 
 
 class Clock(Protocol):
+    """Takes marks now, and measures between them later."""
+
     def mark(self) -> Any: ...
 
     def wait(self, mark: Any) -> None:
@@ -15,6 +17,8 @@ class Clock(Protocol):
 
 
 class HostClock:
+    """The wall clock, for a CPU."""
+
     def mark(self) -> float:
         return time.perf_counter()
 

@@ -31,6 +31,8 @@ class ConsoleHandler(logging.Handler):
 
 
 class ProgressBar:
+    """The run's steps, with its latest loss."""
+
     def __init__(self, first_step: int, last_step: int) -> None:
         columns = BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
         self._progress = Progress(*columns, console=console, refresh_per_second=2)

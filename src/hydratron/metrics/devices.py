@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Gpu(NamedTuple):
+    """One type of GPU."""
+
     bf16_tflops: float  # dense
     fp32_tflops: float  # without TF32, which Hydratron leaves off
     memory_gb: float

@@ -23,6 +23,8 @@ LONGEST_GROUP = 128  # the server refuses more
 
 
 class WandbSink:
+    """One start's connection to wandb."""
+
     def __init__(
         self,
         cfg: WandbConfig,

@@ -94,8 +94,8 @@ class Loss:
         for name, total in terms(slice(1), np.full_like(labels, IGNORE)).items():
             if total != 0:
                 raise UserError(
-                    f"{self._target} gives a {name} of {total:.4g} for a row with nothing to predict, but such "
-                    "rows fill up batches. Make it 0 wherever batch.mask is false."
+                    f"{self._target} gives a {name} of {total:.4g} for a row with nothing to predict, but "
+                    "such rows fill up batches. Make it 0 wherever batch.mask is false."
                 )
         tolerance = 1e-3 if model.dtype == torch.float32 else 2e-2
         for name, total in both.items():

@@ -34,6 +34,8 @@ def cores() -> int:
 
 
 class Cache:
+    """Gives a shard's entry, and has it converted first if need be."""
+
     def __init__(self, root: Path, workers: int | None, window: int) -> None:
         self.root = root
         self._workers = workers or min(cores(), window)

@@ -30,6 +30,8 @@ _SMALL = 1 << 16  # bytes. A map holds a file descriptor, and one batch can span
 
 @dataclass(frozen=True, eq=False)
 class Entry:
+    """One shard's tokens and documents, memory-mapped."""
+
     shard: Shard
     tokens: np.ndarray
     starts: np.ndarray
@@ -80,6 +82,8 @@ class Entry:
 
 
 class Piece(NamedTuple):
+    """Consecutive tokens of an entry."""
+
     entry: Entry
     start: int
     stop: int

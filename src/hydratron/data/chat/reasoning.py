@@ -13,6 +13,8 @@ def opens_thinking(prompt: str) -> str:
 
 
 class Reply(NamedTuple):
+    """An assistant's message, with any reasoning apart from the answer."""
+
     message: dict[str, Any]  # with reasoning from a key under every such key
     reasoning: str
     answer: str

@@ -31,6 +31,8 @@ def is_trained(message: Message) -> bool:
 
 
 class Rendered(NamedTuple):
+    """One text to train on."""
+
     text: str
     replies: list[tuple[int, int]]  # the characters that are trained on
 
@@ -43,6 +45,8 @@ class _Turn(NamedTuple):
 
 @dataclass(frozen=True)
 class BaseTemplate:
+    """A chat template, and the tokens that end a turn in it."""
+
     source: str
     variables: dict[str, Any]  # the tokenizer's named tokens
     stop_tokens: tuple[int, ...] = ()
@@ -94,6 +98,8 @@ class BaseTemplate:
 
 @dataclass(frozen=True)
 class Template(BaseTemplate):
+    """Renders each reply after the prompt that it has at inference."""
+
     closings: tuple[str, ...] = ()  # from a reply's last character through its end-of-turn token
     written_ending: str = ""  # what the template writes after the last reply
     ending: str = (

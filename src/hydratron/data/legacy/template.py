@@ -21,6 +21,8 @@ _MARKER = re.compile(f"([{_START}{_END}])(\\d+)\ufdd2")
 
 @dataclass(frozen=True)
 class LegacyTemplate(BaseTemplate):
+    """Renders a conversation whole, as release 0.1 did."""
+
     headers: tuple[str, ...] = ()  # what asks for a reply; none if the template has no generation prompt
     closings: tuple[str, ...] = ()  # from a reply's last character through its end-of-turn token
 

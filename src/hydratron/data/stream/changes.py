@@ -19,12 +19,16 @@ _PROBED = 32  # how many shards a state takes samples of, on either side of its 
 
 
 class Consumed(NamedTuple):
+    """Which shards a run has trained on, and which come next."""
+
     entries: list[Entry]  # of the window that is being read
     coming: list[Shard]  # in this epoch, from that window on
     used: list[Shard]  # ever trained on
 
 
 class Fingerprint:
+    """What a saved position records of its source, to notice changes."""
+
     def __init__(self, source: Source) -> None:
         self._source = source
         self._probes: dict[str, str] = {}

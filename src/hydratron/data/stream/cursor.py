@@ -30,6 +30,8 @@ def too_few_tokens(source: Source, seq_len: int) -> UserError:
 
 
 class Cursor:
+    """A position in one source's order of rows."""
+
     def __init__(self, source: Source, cut: Cutting, seed: int, shuffle: bool) -> None:
         self.source, self._cut, self._seed, self._shuffle = source, cut, seed, shuffle
         self.epoch = self.shard = self.borrowed = self.row = 0
