@@ -150,8 +150,10 @@ def test_a_template_is_taken_from_another_tokenizer(letters, open_corpus, tmp_pa
     letters.save_pretrained(tmp_path / "instruct")
     path, base = tmp_path / "a.jsonl", letter_tokenizer(template=None)
     write_chats(path, random_chats(2, longest=3))
-    open_corpus("chat", path, tokenizer=base, chat_template=str(tmp_path / "instruct"), val_fraction=0)
-    assert base.chat_template == SHORT_TEMPLATE
+    corpus = open_corpus(
+        "chat", path, tokenizer=base, chat_template=str(tmp_path / "instruct"), val_fraction=0
+    )
+    assert (corpus.tokenizer.chat_template, base.chat_template) == (SHORT_TEMPLATE, None)
     with pytest.raises(UserError, match=r"missing\.jinja cannot be loaded"):
         open_corpus("chat", path, tokenizer=base, chat_template=str(tmp_path / "missing.jinja"))
 
