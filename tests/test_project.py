@@ -27,7 +27,7 @@ def documented_commands():
     ):
         overrides = [word for word in shlex.split(line) if re.match(rf"\+?({SECTIONS})\b[\w.]*=", word)]
         if overrides and "--config-dir" not in line and "=NAME" not in line:
-            yield [word if "{" in word else word.split(",")[0] for word in overrides]
+            yield [word if re.search(r"[{\[]", word) else word.split(",")[0] for word in overrides]
 
 
 @pytest.mark.parametrize("overrides", list(documented_commands()), ids=" ".join)

@@ -104,6 +104,21 @@ def test_a_stored_config_exports_as_the_model_that_was_trained(tmp_path):
     assert (getattr(config, "is_causal", True), config.pad_token_id) == (True, 300 - 257)
 
 
+def test_a_stored_run_with_a_partial_rope_override_continues(tmp_path):
+    """That release stored the override with the theta that transformers had filled in."""
+    run_dir = shutil.copytree(FIXTURES / "run", tmp_path / "run")
+    path, sums = (
+        run_dir / "checkpoints/step_00000002" / name for name in ("hydratron.json", "checksums.json")
+    )
+    state = json.loads(path.read_text())
+    state["config"]["model"]["config"]["rope_parameters"] = {"rope_type": "default", "rope_theta": 10000.0}
+    path.write_text(json.dumps(state))
+    sums.write_text(json.dumps(json.loads(sums.read_text()) | {path.name: checksum(path)}))
+    run = *SETTINGS.split(), f"data.path={FIXTURES / 'corpus/meta.json'}"
+    assert len(train(run_dir, *run, "+model.config.rope_parameters.rope_type=default")) == 4
+    assert "changed model.config" not in (run_dir / "train.log").read_text()
+
+
 def test_a_prepared_shard_opens():
     first, last = pickle.loads((FIXTURES / "corpus/00.pkl").read_bytes())
     entry = read_entry(Job(shard=None, folder=FIXTURES / "prepared"))

@@ -13,7 +13,16 @@ from hydratron.errors import UserError
 from hydratron.report.page import render
 from hydratron.report.runs import read_runs
 from tests.plugins.oracle import EXAMPLES, IDEAS, in_two_starts
-from tests.support import QUIET, assert_same_numbers, command, layout, snapshot, train, wandb_records
+from tests.support import (
+    QUIET,
+    assert_same_numbers,
+    command,
+    layout,
+    reference_loss,
+    snapshot,
+    train,
+    wandb_records,
+)
 
 AVERAGE = "callbacks.average._target_=ideas.Average"
 
@@ -22,10 +31,12 @@ def own_metric(rows):
     return {row["step"]: row["mine/norm"] for row in rows if "mine/norm" in row}
 
 
-def test_a_callback_changes_weights_and_resumes_on_another_layout(small, tmp_path):
+def test_a_callback_changes_weights_and_resumes_on_another_layout(small, corpus, tmp_path):
     run = [*small, IDEAS, AVERAGE, "trainer.log_every=100", "optim.eps=1e-3"]
     whole = train(tmp_path / "whole", *run)
     assert list(own_metric(whole)) == [1, 3, 5]
+    saved = reference_loss(api.load_model(tmp_path / "whole"), corpus.validation).item()
+    assert whole[-1]["val/loss"] == pytest.approx(saved, rel=1e-6)
     assert whole[-1]["val/loss"] != train(tmp_path / "without", *small, "optim.eps=1e-3")[-1]["val/loss"]
     assert_same_numbers(in_two_starts(tmp_path / "exact", run, "", ""), whole, tolerance=0)
     rows = in_two_starts(tmp_path / "moved", run, "nproc=2 pp=2", "nproc=4 tp=2 zero=true overlap=true")
@@ -112,7 +123,7 @@ def test_a_finished_run_does_not_pass_for_one_of_edited_code(small, tmp_path, mo
     helper.write_bytes(b"\xef\xbb\xbf# A comment changes nothing.\r\nHALF=.5\r\n")
     assert source_digest("my_rate.rate") == before
     helper.write_text("HALF = 0.25\n")
-    with pytest.raises(UserError, match=r"other settings:\n  code\.digests\.optim\.schedule"):
+    with pytest.raises(UserError, match=r"other settings:\n  .*my_rate\.rate was edited"):
         train(tmp_path / "run", *run)
 
 

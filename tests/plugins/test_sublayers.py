@@ -1,5 +1,7 @@
 """The user's attention, MLP and norm, against the same modules inside a transformers model."""
 
+import sys
+
 import pytest
 import torch
 
@@ -52,7 +54,7 @@ def test_an_attention_and_a_norm_equal_plain_torch(first, then, hf_folder, corpu
         model.set_submodule(name, module)
     assert_follows(rows, plain_torch(model, [torch.optim.SGD(model.parameters(), 0.1)], corpus.train))
     assert_same_weights(tmp_path, model)
-    assert rows[0]["train/gate"] == pytest.approx(1 / 2)  # open gates, in one of two layers
+    assert rows[0]["train/gate"] == pytest.approx(1)
     assert rows[0]["time/forward/attention"] > 0
     loaded = reference_loss(api.load_model(tmp_path), corpus.validation)
     assert rows[-1]["val/loss"] == pytest.approx(loaded.item(), rel=1e-5)
@@ -109,6 +111,18 @@ def test_packed_documents_stay_apart_and_the_model_samples(tmp_path, capsys):
         UserError, match=r"another model(.|\n)*model\.mlp\._target_: ideas\.ShiftedMlp -> None"
     ):
         train(tmp_path / "run", *run, "trainer.steps=3")
+
+
+def test_a_run_loads_with_the_code_that_it_was_trained_with(small, corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    source = "from torch import nn\nclass Mine(nn.Module):\n    def forward(self, x): return 9 * x.tanh()\n"
+    (path := tmp_path / "my_layer.py").write_text(source)
+    rows = train(tmp_path / "run", *small, f"code.dir={tmp_path}", "model.mlp._target_=my_layer.Mine")
+    del sys.modules["my_layer"]
+    for change in lambda: path.write_text(source.replace("9 *", "")), path.unlink:
+        change()
+        loss = reference_loss(api.load_model(tmp_path / "run"), corpus.validation).item()
+        assert rows[-1]["val/loss"] == pytest.approx(loss, rel=1e-6)
 
 
 def test_a_description_keeps_tensor_parallelism(small, tmp_path):

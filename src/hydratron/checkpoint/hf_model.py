@@ -1,5 +1,6 @@
 """A checkpoint as a transformers model in this process, with the user's own sublayers in place."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,13 @@ from torch import Tensor, nn
 from hydratron.checkpoint.chunks import StoredTensors
 from hydratron.checkpoint.export import read_tensors
 from hydratron.checkpoint.model_files import saved_model
-from hydratron.config.schema import stored_config
+from hydratron.config.code import importing_from, source_digest
+from hydratron.config.schema import ModelConfig, stored_config
 from hydratron.errors import UserError
 from hydratron.model.description import customised
 from hydratron.model.layers.custom import PlainModule
 from hydratron.model.modules.plain_call import PlainCall
-from hydratron.run.checkpoints import MODEL_FILES, read_state
+from hydratron.run.checkpoints import CODE, MODEL_FILES, read_state
 
 
 class _InTransformers(nn.Module):
@@ -36,10 +38,17 @@ class _InTransformers(nn.Module):
 
 
 def load_hf_model(folder: Path, dtype: torch.dtype) -> Any:
-    """On the CPU and in evaluation mode."""
+    """On the CPU and in evaluation mode. Code that was edited or is gone comes from the checkpoint's copy."""
+    cfg = stored_config(read_state(folder)["config"])
+    now = {f"model.{name}": source_digest(plugin.target) for name, plugin in cfg.model.sublayers.items()}
+    is_edited = any(cfg.code.digests.get(key, digest) != digest for key, digest in now.items())
+    with importing_from(folder / MODEL_FILES / CODE) if is_edited else nullcontext():
+        return _load(folder, cfg.model, dtype)
+
+
+def _load(folder: Path, cfg: ModelConfig, dtype: torch.dtype) -> Any:
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
 
-    cfg = stored_config(read_state(folder)["config"]).model
     model = customised(saved_model(folder), cfg)
     arch, config = model.arch, model.hf_config
     tensors = read_tensors(StoredTensors(folder), arch.named_tensors.values(), dtype)

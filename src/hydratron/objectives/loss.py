@@ -94,15 +94,15 @@ class Loss:
         for name, total in terms(slice(1), np.full_like(labels, IGNORE)).items():
             if total != 0:
                 raise UserError(
-                    f"{self._target} gives a {name} of {total:.4g} for a row with nothing to predict, but "
-                    "such rows fill up batches. Make it 0 wherever batch.mask is false."
+                    f"{self._target} gives {name}={total:.4g} for a row with nothing to predict, so padding "
+                    "would count. Make the loss and each metric 0 wherever batch.mask is false."
                 )
         tolerance = 1e-3 if model.dtype == torch.float32 else 2e-2
         for name, total in both.items():
             apart = first.get(name, 0.0), second.get(name, 0.0)
             if abs(total - sum(apart)) > tolerance * sum(map(abs, apart)) + 1e-4:
                 raise UserError(
-                    f"{self._target} gives a {name} of {total:.4g} for two rows, but {apart[0]:.4g} and "
+                    f"{self._target} gives {name}={total:.4g} for two rows, but {apart[0]:.4g} and "
                     f"{apart[1]:.4g} for each alone, so training would depend on the micro-batch. "
                     "Return sums, not means, use no random numbers, and let no row affect another."
                 )

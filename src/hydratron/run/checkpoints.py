@@ -24,6 +24,7 @@ FORMAT_VERSION = 2
 STATE = "hydratron.json"
 CHECKSUMS = "checksums.json"
 MODEL_FILES = "hf"  # the transformers config, the tokenizer and the generation config
+CODE = "code"  # within that, the source of the user's own sublayers
 
 
 def step_folder(root: Path, step: int) -> Path:

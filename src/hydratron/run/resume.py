@@ -42,10 +42,9 @@ def check_continuation(state: dict[str, Any], cfg: Config) -> dict[str, str]:
     old = Config.model_validate(state["config"])  # keys that a later release added take their defaults
     changes = differences(old.stored(), cfg.stored())
     changes.pop("run_dir", None)
-    for key in changes.keys() & {
-        f"code.digests.{name}" for name in old.plugins().keys() ^ cfg.plugins().keys()
-    }:
-        del changes[key]  # its `_target_` is listed
+    for name, plugin in (old.plugins() | cfg.plugins()).items():
+        if changes.pop(key := f"code.digests.{name}", None) and f"{name}._target_" not in changes:
+            changes[key] = f"the source of {plugin.target} was edited"
     fixed = ["seed", "optim.kind", "optim.torch._target_", "optim.rule._target_", "optim.scope"]
     fixed += ["model.pretrained", "model.freeze"]
     if "blend" not in (old.data.kind, cfg.data.kind):

@@ -12,6 +12,7 @@ from hydratron.checkpoint.model_files import model_files
 from hydratron.checkpoint.retention import Retention
 from hydratron.checkpoint.save import Saver
 from hydratron.checkpoint.state import TrainState
+from hydratron.config.code import source_files
 from hydratron.config.layout import Layout, choose_layout
 from hydratron.config.schema import Config
 from hydratron.data import Batch, Stream
@@ -20,7 +21,7 @@ from hydratron.errors import UserError
 from hydratron.model.parallel import ParallelModel
 from hydratron.objectives.loss import Loss
 from hydratron.plan.memory import Footprint, choose_micro_batch
-from hydratron.run.checkpoints import MODEL_FILES
+from hydratron.run.checkpoints import CODE, MODEL_FILES
 from hydratron.run.folder import RunFolder
 from hydratron.train.callbacks.runner import Callbacks
 from hydratron.train.start import Start
@@ -78,6 +79,10 @@ def build_saver(start: Start, state: TrainState) -> Saver:
         # A checkpoint's files also know the stop tokens of conversations that are now paused.
         source = start.checkpoint / MODEL_FILES if start.checkpoint else start.inputs.source
         files = model_files(start.inputs.model.hf_config, corpus.tokenizer, source, corpus.stop_tokens)
+        for plugin in cfg.model.sublayers.values():
+            files |= {
+                f"{CODE}/{name}": path.read_bytes() for name, path in source_files(plugin.target).items()
+            }
     root, is_deliberate = RunFolder(job.run_dir).checkpoints, "checkpoint.keep" in job.typed
     saver = Saver(Retention(root, start.record["id"], cfg.checkpoint.keep, is_deliberate), state, files)
     every, last = cfg.checkpoint.every, cfg.trainer.last_step

@@ -43,3 +43,14 @@ def keeps_legacy_model(state: dict[str, Any], cfg: Config) -> bool:
     old = state["config"]["model"]
     is_unchanged = (old["config"], old["vocab_size"]) == (cfg.model.config, cfg.model.vocab_size)
     return is_unchanged and old["kind"] == cfg.model.kind and began_as_legacy(state["data"])
+
+
+def with_legacy_rope(cfg: Config, state: dict[str, Any]) -> Config:
+    """That release let transformers add its defaults to this override, and stored the result."""
+    stored, asked = (
+        each.get("rope_parameters") for each in (state["config"]["model"]["config"], cfg.model.config)
+    )
+    if not (isinstance(stored, dict) and isinstance(asked, dict) and asked.items() <= stored.items()):
+        return cfg
+    model = cfg.model.model_copy(update={"config": cfg.model.config | {"rope_parameters": stored}})
+    return cfg.model_copy(update={"model": model})

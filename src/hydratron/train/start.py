@@ -26,7 +26,7 @@ from hydratron.run.resume import (
 )
 from hydratron.train.divergence import check_result
 from hydratron.train.inputs import RunInputs, find_inputs, identity, model_folder, saved_identity
-from hydratron.train.legacy import NOTICE, legacy_sibling, with_legacy_evaluation
+from hydratron.train.legacy import NOTICE, legacy_sibling, with_legacy_evaluation, with_legacy_rope
 from hydratron.train.logs import LogFile
 from hydratron.train.monitor import Progress
 
@@ -58,7 +58,7 @@ def find_start(job: TrainingJob, ranks: Ranks, stack: ExitStack) -> Start:
     progress = Progress(**state.get("progress", {}))
     precedent = state or legacy_sibling(job)
     if precedent and began_as_legacy(precedent["data"]):
-        cfg = with_legacy_evaluation(job, precedent)
+        cfg = with_legacy_rope(with_legacy_evaluation(job, precedent), precedent)
         log.info(NOTICE)
     inputs = find_inputs(cfg, model_folder(cfg, job.run_dir), checkpoint)
     corpus = stack.enter_context(inputs.open_corpus(cfg, precedent.get("data")))

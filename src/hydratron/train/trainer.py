@@ -119,12 +119,14 @@ class Trainer:
             self._monitor.advance()
             self._saver.check()
 
+            version = self.weights.version
             added = self._callbacks.after_step(self, metrics)
             reason, has_added, asked_to_end = self._ranks.largest(
                 self._reason(), bool(added), self._asked_to_end
             )
             progress.ended_early = bool(asked_to_end)
-            if progress.ended_early and not self.is_evaluated:
+            # The validation loss is that of the weights that are saved, also if a callback changed them.
+            if self.weights.version != version if self.is_evaluated else progress.ended_early:
                 added |= self.evaluate()
             row = StepMetrics(metrics | added, shares, digest=batch.digest if model.counts_rows else 0)
             logs = self.is_logged or has_added or progress.ended_early

@@ -92,7 +92,10 @@ def _json_lines(text: IO[str], label: str) -> Records:
 
 
 class _JsonScanner:
-    """Reads JSON values one by one from a buffer that it refills."""
+    """Reads JSON values one by one from a buffer that it refills.
+
+    ijson cannot say on which line a record or an error lies, and refuses the NaN that Python writes.
+    """
 
     def __init__(self, text: IO[str], label: str) -> None:
         self._text, self._label, self._buffer, self._at = text, label, "", 0

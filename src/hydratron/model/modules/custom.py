@@ -35,6 +35,9 @@ class PlainModuleRunner(nn.Module):
         for name, param in self.call.module.named_parameters():
             context.bind(param, name)
         self.context, self.tokenwise = context, getattr(self.call.module, "tokenwise", False)
+        self.instances = sum(
+            getattr(each, "target", None) == plain.target for *_, each in context.arch.sublayers()
+        )
 
     def forward(self, x: Tensor, inputs: LayerInputs) -> tuple[Tensor, Terms]:
         context, is_split = self.context, self.context.layout.sequence_parallel
@@ -49,9 +52,7 @@ class PlainModuleRunner(nn.Module):
                 own = own_positions(context.seq_len, is_split)
         out, terms = out[:, own].transpose(0, 1), {}
         for name, each in values.items():  # weighted as the experts' balancing loss is
-            total = (
-                each[:, own].float().sum(1) @ inputs.row_weights / context.seq_len / len(context.arch.layers)
-            )
+            total = each[:, own].float().sum(1) @ inputs.row_weights / context.seq_len / self.instances
             out = with_loss(out, total) if name.endswith("loss") else out
             terms[name] = total.detach() * (is_split or mpu.get_tensor_model_parallel_rank() == 0)
         return out, terms
