@@ -116,11 +116,11 @@ def test_conversion_runs_one_window_ahead_and_prepare_does_the_rest(tmp_path, op
     with open_corpus("falcon", meta, window=2) as corpus:
         next(corpus.stream(1))
         wait_for(lambda: len(entries(tmp_path)) >= 6)  # validation, two windows and one shard to borrow from
-    with open_corpus("falcon", meta, workers=2) as corpus:  # closed, or it might repair what follows
-        assert prepare(corpus) == (20, 14, 240)
-    damaged = entries(tmp_path)[0]
-    damaged.write_bytes(damaged.read_bytes()[:-3])
-    assert prepare(open_corpus("falcon", meta)) == (20, 1, 240)
+    assert prepare(open_corpus("falcon", meta, workers=2)) == (20, 14, 240)
+    for damaged in entries(tmp_path):
+        damaged.write_bytes(damaged.read_bytes()[:-3])
+    # Opening the corpus converts the validation shard again, to learn the rows' length.
+    assert prepare(open_corpus("falcon", meta)) == (20, 19, 240)
 
 
 def test_a_rewritten_source_of_the_same_size_and_time_misses_the_cache(tmp_path, open_corpus):
