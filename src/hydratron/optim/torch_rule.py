@@ -164,9 +164,8 @@ class TorchRule(UpdateRule):
             for step in range(steps):
                 for name, param in stepper.params.items():
                     param.grad = (1 + int(name)) ** 3 * start[name] + (step * start[name]).cos()
-                with torch.random.fork_rng([device] * (device.type == "cuda")):
-                    torch.manual_seed(step)
-                    stepper.step(1.0)
+                torch.manual_seed(step)
+                stepper.step(1.0)
             return stepper.params["1"].detach().clone()
 
         alone = made({"1": start["1"]})

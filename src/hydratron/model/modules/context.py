@@ -72,6 +72,6 @@ class BuildContext:
         elif spec.split is None:
             vars(param)["sequence_parallel"] = self.layout.sequence_parallel  # and sums this over `tp`
         if spec.init == "own":
-            vars(param)["initial"] = param.detach().to("cpu", torch.float32, copy=True)
+            vars(param)["initial"] = param.detach().cpu().float().clone()
         param.requires_grad_(not spec.is_frozen)
         return param
