@@ -150,6 +150,7 @@ def patch_cuda():
         is_bf16_supported=lambda **_: True,
         get_device_name=lambda _: "NVIDIA H100 80GB HBM3",
         get_device_properties=lambda _: SimpleNamespace(total_memory=80 * 10**9),
+        get_device_capability=lambda _: (9, 0),
         max_memory_allocated=lambda: 10**9,
         Event=Event,
     )
