@@ -7,6 +7,7 @@ import shlex
 import pytest
 import yaml
 
+from hydratron import api
 from tests.support import QUIET, ROOT, SMALL_MODEL, command, read_metrics, train, wandb_records
 
 BRIEF = [*SMALL_MODEL[1:-1], "trainer.steps=12", "trainer.eval_batches=1", "distributed.nproc=2"]
@@ -51,3 +52,15 @@ def test_wandbs_agent_drives_a_run(small, tmp_path):
     records = str(wandb_records(tmp_path / "run"))
     assert all(each in records for each in ("agent1", "sweep1", sweep["metric"]["name"]))
     assert '"id": "agent1"' in (tmp_path / "run/run.json").read_text()
+
+
+def test_the_api_takes_an_experiment_of_the_users_and_words_its_refusals(small, tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text("# @package _global_\ntrainer: {stop_at: 2}\n")
+    cfg = api.compose("+experiment=mine", *QUIET, *small, f"run_dir={tmp_path}/a=b", config_dir=tmp_path)
+    outcome = api.train(cfg)
+    assert (outcome.step, outcome.finished, len(api.load_metrics(tmp_path / "a=b"))) == (2, False, 2)
+    with pytest.raises(api.UserError, match=r"Did you mean trainer\.steps"):
+        api.compose("trainer.stepz=1")
+    with pytest.raises(api.UserError, match="is no override"):
+        api.compose(["trainer.steps=1"])

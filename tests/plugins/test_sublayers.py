@@ -113,6 +113,15 @@ def test_packed_documents_stay_apart_and_the_model_samples(tmp_path, capsys):
         train(tmp_path / "run", *run, "trainer.steps=3")
 
 
+@pytest.mark.parametrize(("family", "slot"), [("gpt2", "attention"), ("gpt2", "mlp"), ("mixtral", "mlp")])
+def test_other_families_load_with_a_module_in_place(family, slot, hf_folder, corpus, tmp_path):
+    rows = train(
+        tmp_path, *run_on(hf_folder(family), corpus), IDEAS, f"model.{slot}._target_=ideas.ShiftedMlp"
+    )
+    loss = reference_loss(api.load_model(tmp_path), corpus.validation).item()
+    assert rows[-1]["val/loss"] == pytest.approx(loss, rel=1e-5)
+
+
 def test_a_run_loads_with_the_code_that_it_was_trained_with(small, corpus, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     source = "from torch import nn\nclass Mine(nn.Module):\n    def forward(self, x): return 9 * x.tanh()\n"
