@@ -93,7 +93,10 @@ def draw_model(rng, model_type):
     fields |= {"hidden_act": activation, "rms_norm_eps": pick([1e-6, 0.1]), "rope_parameters": draw_rope(rng)}
     fields |= {"max_position_embeddings": pick([20, 64])}
     if model_type in ("qwen3", "ministral") or pick([True, False]):
-        fields["head_dim"] = pick([2, 4, 10])
+        # A norm over two values amplifies rounding beyond the tolerance, in transformers too.
+        fields["head_dim"] = pick([6 if "qwen3" in model_type else 2, 4, 10])
+    elif model_type == "mixtral" and fields["rope_parameters"]["rope_type"] == "yarn":
+        fields["head_dim"] = fields["hidden_size"] // heads  # without which transformers cannot build it
     if model_type in ("llama", "qwen3", "qwen3_moe"):
         fields["attention_bias"] = pick([True, False])
     if model_type == "llama":
