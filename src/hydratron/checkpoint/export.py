@@ -45,8 +45,8 @@ def export(source: Path, out: Path, dtype_name: str | None = None) -> Path:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} exists and is not an empty folder; name a new one")
     folder = sound_checkpoint(source)
-    state = read_state(folder)
-    for plugin in stored_config(state["config"]).model.sublayers.values():
+    if sublayers := stored_config(read_state(folder)["config"]).model.sublayers:
+        plugin = next(iter(sublayers.values()))
         raise UserError(
             f"transformers has no class for a model with {plugin.target}, and would load another model. Load "
             "it with hydratron.api.load_model, or sample from it with `hydratron generate`."

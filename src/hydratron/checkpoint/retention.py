@@ -41,9 +41,8 @@ class Retention:
     def _limit(self, state: dict[str, Any]) -> int:
         """The number of newer checkpoints at which this one goes."""
         config = state["config"]
-        is_finished_model = state["step"] == config["trainer"]["steps"] > 0 or state["progress"].get(
-            "ended_early"
-        )
+        at_last_step = state["step"] == config["trainer"]["steps"] > 0
+        is_finished_model = at_last_step or state["progress"].get("ended_early")
         limits = [self.keep] if self.is_deliberate else [self.keep, config["checkpoint"]["keep"]]
         return sys.maxsize if is_finished_model else max(limit or sys.maxsize for limit in limits)
 

@@ -28,7 +28,9 @@ class Plugin(Section):
 
     def build(self, *args: Any, **offered: Any) -> Any:
         """Call the target. Of `offered` it gets only what it asks for by name."""
-        factory = self._factory()
+        return self._call(self._factory(), args, offered)
+
+    def _call(self, factory: partial[Any], args: tuple[Any, ...], offered: dict[str, Any]) -> Any:
         try:
             signature = inspect.signature(factory)
         except ValueError as error:  # an argument that it does not take
@@ -47,10 +49,10 @@ class Plugin(Section):
                 raise
         return factory(*args, **asked, **missing)
 
-    def as_function(self, *parameters: str, **offered: Any) -> Callable[..., Any]:
+    def as_function(self, *parameters: str) -> Callable[..., Any]:
         """For the seams that take a function, or a class whose instances are called like one."""
         factory = self._factory()
-        function = self.build(**offered) if inspect.isclass(factory.func) else factory
+        function = self._call(factory, (), {}) if inspect.isclass(factory.func) else factory
         try:
             inspect.signature(function).bind(*parameters)
         except (TypeError, ValueError) as error:

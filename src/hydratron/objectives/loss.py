@@ -25,7 +25,7 @@ _TAKEN_NAMES = {"tokens", "lr", "grad_norm", "skipped", "aux_loss"}
 
 
 class Loss:
-    """The model's `LossFunction`. A user's objective is tried out as it is built."""
+    """The model's `LossFunction`. `check` tries out a user's objective."""
 
     def __init__(self, cfg: ObjectiveConfig, model: ParallelModel, timers: Timers) -> None:
         self._layout, self._timers, self._target = model.layout, timers, cfg.target

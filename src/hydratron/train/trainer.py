@@ -126,7 +126,8 @@ class Trainer:
             )
             progress.ended_early = bool(asked_to_end)
             # The validation loss is that of the weights that are saved, also if a callback changed them.
-            if self.weights.version != version if self.is_evaluated else progress.ended_early:
+            is_current = self.is_evaluated and self.weights.version == version
+            if (self.is_evaluated or progress.ended_early) and not is_current:
                 added |= self.evaluate()
             row = StepMetrics(metrics | added, shares, digest=batch.digest if model.counts_rows else 0)
             logs = self.is_logged or has_added or progress.ended_early
