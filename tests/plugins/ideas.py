@@ -98,7 +98,8 @@ class Flawed(nn.Module):
             "dropout": F.dropout(x, 0.1, self.training),
             "tokenwise": x.cumsum(1),
         }
-        return self.out(mixed.get(self.flaw, x))[:, : 1 if self.flaw == "shape" else None]
+        out = self.out(mixed.get(self.flaw, x))[:, : 1 if self.flaw == "shape" else None]
+        return (out, {"loss": out.sum(-1)}) if self.flaw == "name" else out
 
 
 def gelu_mlp(original):

@@ -150,6 +150,7 @@ def test_a_description_keeps_tensor_parallelism(small, tmp_path):
         ("dropout", "random results"),
         ("tokenwise", "says that it is `tokenwise`"),
         ("buffer", "changes its buffer seen"),
+        ("name", "reports 'loss', which is a built-in metric"),
         ("spare", "spare gets no gradient"),
         ("shape", r"must return \[rows, positions, hidden\]"),
         ("none model.mlp.layers=[2]", "the layers are 0 to 1"),

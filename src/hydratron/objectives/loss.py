@@ -14,14 +14,13 @@ from hydratron.errors import UserError
 from hydratron.metrics.timers import Timers
 from hydratron.model.head import Head
 from hydratron.model.micro_batch import MicroBatch, to_micro_batch
-from hydratron.model.modules.context import Terms
+from hydratron.model.modules.context import STEP_METRICS, Terms
 from hydratron.model.parallel import ParallelModel
 from hydratron.model.scores import TokenScores
 from hydratron.objectives.base import TokenObjective, with_metrics
 from hydratron.objectives.lm import LanguageModelling
 
 BUILT_IN = {"lm": LanguageModelling}
-_TAKEN_NAMES = {"tokens", "lr", "grad_norm", "skipped", "aux_loss"}
 
 
 class Loss:
@@ -89,7 +88,7 @@ class Loss:
             return {name: float(total) for name, total in sums.items()}
 
         both, first, second = terms(slice(2)), terms(slice(1)), terms(slice(1, 2))
-        if taken := both.keys() & _TAKEN_NAMES:
+        if taken := both.keys() & {*STEP_METRICS, "aux_loss"}:
             raise UserError(f"{self._target} reports {taken.pop()!r}, which is a built-in metric; rename it")
         for name, total in terms(slice(1), np.full_like(labels, IGNORE)).items():
             if total != 0:

@@ -14,6 +14,7 @@ from hydratron.model.modules.linear import ColumnLinear, RowLinear
 from hydratron.model.tensors import TensorSpec
 
 Terms = dict[str, Tensor]  # for the metrics: this rank's share of sums over the supervised tokens
+STEP_METRICS = ("tokens", "lr", "grad_norm", "skipped")  # a term of such a name would be mixed up with them
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from hydratron.errors import UserError
 from hydratron.model.layers.custom import PlainModule
-from hydratron.model.modules.context import BuildContext, LayerInputs, Terms
+from hydratron.model.modules.context import STEP_METRICS, BuildContext, LayerInputs, Terms
 from hydratron.model.modules.plain_call import PlainCall
 from hydratron.model.modules.terms import with_loss
 from hydratron.model.sequence import own_positions, whole_rows
@@ -101,6 +101,8 @@ class PlainModuleRunner(nn.Module):
         half = min(context.seq_len, _PROBE_POSITIONS) // 2
         x, other = noise(2, 2, 2 * half, context.arch.hidden)
         out, terms = self._sequences(x)
+        if taken := terms.keys() & {*STEP_METRICS, "loss"}:
+            return f"it reports {taken.pop()!r}, which is a built-in metric; rename it"
         if differs(x, ...):
             return "it gives random results, which would depend on the layout. Set its dropout to 0."
         if differs(torch.cat([x[:1], 3 * other[1:]]), 0):
