@@ -183,7 +183,64 @@ _LINEAR = {"rope_type": "linear", "rope_theta": 50.0, "factor": 2.0}
 _TIED = {"tie_word_embeddings": True}
 _GPT2 = {"vocab_size": VOCAB, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_inner": 48, "n_positions": 40}
 _EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 4}
+_PARTIAL = {"rope_type": "default", "rope_theta": 50.0, "partial_rotary_factor": 0.5}
+_LONGROPE = _PARTIAL | {"rope_type": "longrope", "short_factor": [1.0, 1.5], "long_factor": [3.0, 7.0]}
+_WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+_BY_TYPE = {"rope_parameters": {"sliding_attention": _LLAMA["rope_parameters"], "full_attention": _LINEAR}}
+_SMALL = _LLAMA | {"bos_token_id": 1, "eos_token_id": 2, "head_dim": 8}
+_GEMMA = _SMALL | _WINDOWS | {"query_pre_attn_scalar": 5, "final_logit_softcapping": 2.0}
+_SIGMOID = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "n_shared_experts": 2,
+}
+_SIGMOID |= {"moe_intermediate_size": 8, "first_k_dense_replace": 1, "routed_scaling_factor": 2.5}
+_MLA = {"q_lora_rank": 10, "kv_lora_rank": 12, "qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 5}
+_MLA |= {
+    "head_dim": 4,
+    "num_key_value_heads": 8,
+    "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
+}
+_QWEN3_5 = _SMALL | {"layer_types": ["linear_attention", "full_attention"], "rope_parameters": _PARTIAL}
+_QWEN3_5 |= {
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 5,
+}
+_SHARED = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 8,
+    "shared_expert_intermediate_size": 12,
+}
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+}
 FAMILIES = {
+    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 1.5}),
+    "gemma3": ("gemma3_text", _GEMMA | _BY_TYPE | {"num_key_value_heads": 1}),
+    "gpt_oss": ("gpt_oss", _SMALL | _WINDOWS | _EXPERTS | {"rope_parameters": _YARN}),
+    "deepseek_v3": (
+        "deepseek_v3",
+        _SMALL | _SIGMOID | _MLA | {"num_hidden_layers": 3, "attention_bias": True},
+    ),
+    "glm4_moe": ("glm4_moe", _SMALL | _SIGMOID | {"use_qk_norm": True, "rope_parameters": _PARTIAL}),
+    "qwen3_5": ("qwen3_5_text", _QWEN3_5),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN3_5 | _SHARED | {"num_key_value_heads": 1}),
+    "phi3": (
+        "phi3",
+        _SMALL | {"hidden_size": 64, "rope_parameters": _LONGROPE, "original_max_position_embeddings": 32},
+    ),
+    "olmo2": ("olmo2", _SMALL | {"attention_bias": True}),
+    "olmo3": ("olmo3", _SMALL | _WINDOWS | _BY_TYPE | {"num_key_value_heads": 1}),
+    "smollm3": ("smollm3", _SMALL | _WINDOWS | {"use_sliding_window": True, "no_rope_layers": [0, 1]}),
+    "granite": ("granite", _SMALL | _GRANITE | {"hidden_act": "relu2"}),
     "llama": (
         "llama",
         _LLAMA | {"rope_parameters": _LLAMA3 | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}},
@@ -224,10 +281,12 @@ def awkward_model(name):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(
         AutoConfig.for_model(model_type, **json.loads(json.dumps(fields))),
+        attn_implementation="eager",  # the only one that has sinks and soft caps
         experts_implementation="eager",  # the grouped kernel takes only some widths
     )
     with torch.no_grad():
-        for param in model.parameters():
+        biases = (each for name, each in model.named_buffers() if name.endswith("correction_bias"))
+        for param in (*model.parameters(), *biases):
             param.add_(0.2 * torch.randn_like(param))
     return model.eval()
 

@@ -25,7 +25,7 @@ from hydratron.engine import cpu
 def build_model(arch, device, dtype=torch.float32):
     if device.type == "cpu":  # from 0.21 its rotary cache builds a CUDA device
         rotary_pos_embedding.torch = cpu._StandIn(rotary_pos_embedding.torch, device=lambda *_: device)
-    norm, attention, _, mlp = arch.layers[0]
+    norm, attention, _, mlp, *_ = arch.layers[0]
     experts, count = {}, getattr(mlp, "count", None)
     if count:
         experts = {"num_moe_experts": count, "moe_router_topk": mlp.top_k, "moe_grouped_gemm": False}

@@ -46,7 +46,7 @@ def assert_follows(model, row, run_dir, corpus, extra_loss=0.0):
 
     export(run_dir, run_dir / "out")
     stepped, report = AutoModelForCausalLM.from_pretrained(
-        run_dir / "out", output_loading_info=True, experts_implementation="eager"
+        run_dir / "out", output_loading_info=True, attn_implementation="eager", experts_implementation="eager"
     )
     assert not any(report.values())
     for (key, before), after in zip(model.named_parameters(), stepped.parameters(), strict=True):

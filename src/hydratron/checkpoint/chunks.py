@@ -57,7 +57,9 @@ def stack_place(spec: TensorSpec, expert: tuple[int, ...]) -> tuple[tuple[int, .
 
 def state_key(spec: TensorSpec, state: str | None) -> str:
     """As in Megatron, a tensor that only some layers have has the layer's number in its key."""
-    key = spec.key if spec.stacked else spec.key.replace(LAYERS, f"{LAYERS}{spec.layer}.", 1)
+    key = spec.key
+    if key.startswith(LAYERS) and not spec.stacked:
+        key = f"{LAYERS}{spec.layer}.{key.removeprefix(LAYERS)}"
     return f"optimizer.state.{state}.{key}" if state else key
 
 

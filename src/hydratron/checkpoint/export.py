@@ -9,18 +9,26 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from hydratron.checkpoint import carried
 from hydratron.checkpoint.chunks import StoredTensors, chunk_of
 from hydratron.checkpoint.model_files import config_file, saved_model
 from hydratron.config.schema import stored_config
 from hydratron.engine import reader
 from hydratron.errors import UserError
-from hydratron.model.description import Description
+from hydratron.model.blueprint import Blueprint
+from hydratron.model.pretrained.configs import whole_fields
+from hydratron.model.pretrained.contents import within_whole
+from hydratron.model.pretrained.files import open_tensors
+from hydratron.model.pretrained.hub import read_config
+from hydratron.model.shards import dtype_of
 from hydratron.model.tensors import NamedTensor
 from hydratron.run.checkpoints import MODEL_FILES, find_damage, read_state
 from hydratron.run.folder import find_checkpoint
 from hydratron.waiting import announced
 
 FILE_BYTES = 5 * 10**9
+
+Tensors = dict[str, torch.Tensor]
 
 
 def sound_checkpoint(source: Path) -> Path:
@@ -56,12 +64,23 @@ def export(source: Path, out: Path, dtype_name: str | None = None) -> Path:
 
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
-        draft = Path(shutil.copytree(folder / MODEL_FILES, Path(scratch, "model")))
-        config = json.loads(config_file(model.hf_config))
-        config["dtype"] = config["torch_dtype"] = dtype_name
+        draft = Path(
+            shutil.copytree(
+                folder / MODEL_FILES, Path(scratch, "model"), ignore=shutil.ignore_patterns(carried.FOLDER)
+            )
+        )
+        config = json.loads(config_file(model.hf_config)) | {"dtype": dtype_name, "torch_dtype": dtype_name}
+        groups, extras = (
+            _groups(StoredTensors(folder), model.arch, getattr(torch, dtype_name)),
+            folder / MODEL_FILES / carried.FOLDER,
+        )
+        if (extras / "config.json").exists():
+            config = whole_fields(read_config(extras / "config.json"), config)
+        for path in extras.glob(carried.PROCESSOR_FILES):
+            shutil.copy(path, draft)
         (draft / "config.json").write_text(json.dumps(config, indent=2))
         with announced("converting the weights"):
-            _write_weights(StoredTensors(folder), model, getattr(torch, dtype_name), draft)
+            _write_weights(_with_carried(groups, extras) if extras.exists() else groups, draft)
         out.mkdir(exist_ok=True)
         # config.json goes last, so that half a folder never passes for a model.
         for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):
@@ -69,18 +88,33 @@ def export(source: Path, out: Path, dtype_name: str | None = None) -> Path:
     return folder
 
 
-def _write_weights(stored: StoredTensors, model: Description, dtype: torch.dtype, out: Path) -> None:
-    files, total = list(_into_files(model, dtype)), 0
-    weight_map: dict[str, str] = {}
-    for number, entries in enumerate(files, 1):
-        name = (
-            "model.safetensors" if len(files) == 1 else f"model-{number:05d}-of-{len(files):05d}.safetensors"
-        )
-        tensors = read_tensors(stored, entries, dtype)
-        save_file(tensors, out / name, metadata={"format": "pt"})
-        shutil.copymode(out / "config.json", out / name)  # safetensors makes its files private
-        weight_map |= dict.fromkeys(tensors, name)
+def _groups(stored: StoredTensors, arch: Blueprint, dtype: torch.dtype) -> Iterator[Tensors]:
+    for group in arch.stored_together():
+        yield arch.as_stored(read_tensors(stored, group, dtype))
+
+
+def _with_carried(groups: Iterator[Tensors], folder: Path) -> Iterator[Tensors]:
+    prefix = read_config(folder / carried.PREFIX)["prefix"]
+    yield from ({within_whole(name, prefix): tensor for name, tensor in group.items()} for group in groups)
+    yield from ({name: tensor.read()} for name, tensor in open_tensors(folder).items())
+
+
+def _write_weights(groups: Iterator[Tensors], out: Path) -> None:
+    files, total = [], 0
+    for number, tensors in enumerate(_into_files(groups)):
+        save_file(tensors, out / f"{number}.part", metadata={"format": "pt"})
+        files.append(list(tensors))
         total += sum(data.nbytes for data in tensors.values())
+        tensors.clear()
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(files):
+        name = (
+            "model.safetensors"
+            if len(files) == 1
+            else f"model-{number + 1:05d}-of-{len(files):05d}.safetensors"
+        )
+        shutil.copymode(out / "config.json", (out / f"{number}.part").rename(out / name))  # it was private
+        weight_map |= dict.fromkeys(names, name)
     if len(files) > 1:
         listing = {"metadata": {"total_size": total}, "weight_map": weight_map}
         (out / "model.safetensors.index.json").write_text(json.dumps(listing, indent=2))
@@ -91,7 +125,7 @@ def read_tensors(
 ) -> dict[str, torch.Tensor]:
     tensors, chunks = {}, []
     for named in wanted:
-        tensors[named.name] = torch.empty(named.shape, dtype=dtype)
+        tensors[named.name] = torch.empty(named.shape, dtype=dtype_of(named.spec, dtype))
         rows, state = named.as_rows(tensors[named.name]), stored.most_precise(named.spec)
         for span in named.spans:
             offsets, target = (span.row, 0)[: rows.dim()], rows[span.part_row : span.part_row + span.rows]
@@ -100,13 +134,17 @@ def read_tensors(
     return tensors
 
 
-def _into_files(model: Description, dtype: torch.dtype) -> Iterator[list[NamedTensor]]:
-    entries: list[NamedTensor] = []
+def _into_files(groups: Iterator[Tensors]) -> Iterator[Tensors]:
+    file: Tensors = {}
     size = 0
-    for named in model.arch.named_tensors.values():
-        size += (more := torch.Size(named.shape).numel() * dtype.itemsize)
-        if entries and size > FILE_BYTES:
-            yield entries
-            entries, size = [], more
-        entries.append(named)
-    yield entries
+    for name, tensor in (entry for group in groups for entry in group.items()):
+        if file and size + tensor.nbytes > FILE_BYTES:
+            yield file
+            file, size = {}, 0
+        # safetensors refuses tensors that share memory, as the parts of a split one do.
+        is_whole = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
+        file[name], size = (
+            tensor if is_whole else tensor.clone(memory_format=torch.contiguous_format),
+            size + tensor.nbytes,
+        )
+    yield file

@@ -1,5 +1,6 @@
 """A checkpoint as a transformers model in this process, with the user's own sublayers in place."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -13,28 +14,32 @@ from hydratron.checkpoint.model_files import saved_model
 from hydratron.config.code import importing_from, source_digest
 from hydratron.config.schema import ModelConfig, stored_config
 from hydratron.errors import UserError
+from hydratron.model.architecture import Architecture
 from hydratron.model.description import customised
+from hydratron.model.hf.loading import load_module
 from hydratron.model.layers.custom import PlainModule
 from hydratron.model.modules.plain_call import PlainCall
+from hydratron.model.modules.rotary import Rotary
 from hydratron.run.checkpoints import CODE, MODEL_FILES, read_state
 
 
 class _InTransformers(nn.Module):
     """A plain module where transformers expects one of its own."""
 
-    def __init__(self, call: PlainCall, is_attention: bool, rotary: Any) -> None:
+    def __init__(self, call: PlainCall, returns_pair: bool, rotary: Callable[[Tensor], Rotary]) -> None:
         super().__init__()
-        self.call, self.is_attention, self.rotary = call, is_attention, rotary
+        self.call, self.returns_pair, self.rotary = call, returns_pair, rotary
 
     def forward(self, hidden_states: Tensor, *_: Any, **given: Any) -> Any:
         mask = given.get("attention_mask")
-        if given.get("past_key_values") is not None or (mask is not None and not mask[..., 0, 0].all()):
+        if any(given.get(name) is not None for name in ("past_key_values", "cache")) or (
+            mask is not None and not mask[..., 0, 0].all()
+        ):
             raise UserError(
                 f"{self.call.target} sees whole sequences: use no cache, and pad only on the right"
             )
-        positions = torch.arange(hidden_states.shape[1], device=hidden_states.device)[None]
-        out, _ = self.call(hidden_states, self.rotary and self.rotary(hidden_states, positions))
-        return (out, None) if self.is_attention else out
+        out, _ = self.call(hidden_states, self.rotary(hidden_states))
+        return (out, None) if self.returns_pair else out
 
 
 def load_hf_model(folder: Path, dtype: torch.dtype) -> Any:
@@ -47,7 +52,7 @@ def load_hf_model(folder: Path, dtype: torch.dtype) -> Any:
 
 
 def _load(folder: Path, cfg: ModelConfig, dtype: torch.dtype) -> Any:
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
+    from transformers import GenerationConfig
 
     model = customised(saved_model(folder), cfg)
     arch, config = model.arch, model.hf_config
@@ -59,10 +64,15 @@ def _load(folder: Path, cfg: ModelConfig, dtype: torch.dtype) -> Any:
         else torch.zeros(named.shape)
         for name, named in model.standard.named_tensors.items()
     }
-    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    loaded = model_class.from_pretrained(None, config=config, state_dict=standard, dtype=dtype)
+    loaded = load_module(config, model.standard.as_stored(standard), dtype)
     if (folder / MODEL_FILES / "generation_config.json").exists():
         loaded.generation_config = GenerationConfig.from_pretrained(folder / MODEL_FILES)
+    if not (isinstance(arch, Architecture) and isinstance(model.standard, Architecture)):
+        return loaded
+
+    def rotary(x: Tensor) -> Rotary:
+        return Rotary(arch, config, x.shape[1], x.device, x.dtype)
+
     for (layer, slot, sublayer), (*_, original) in zip(
         arch.sublayers(), model.standard.sublayers(), strict=True
     ):
@@ -73,7 +83,6 @@ def _load(folder: Path, cfg: ModelConfig, dtype: torch.dtype) -> Any:
         call, (path,) = PlainCall(sublayer), arch.naming.modules_of(slot, layer)
         for name, param in call.module.named_parameters():
             param.data = tensors[f"{path}.{name}"]
-        rotary = getattr(loaded.base_model, "rotary_emb", None)
-        loaded.set_submodule(path, _InTransformers(call, slot == "attention", rotary))
+        loaded.set_submodule(path, _InTransformers(call, slot in arch.naming.returns_pair, rotary))
         loaded.config.use_cache = loaded.generation_config.use_cache = False
     return loaded.eval()

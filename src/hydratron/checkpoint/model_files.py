@@ -4,16 +4,30 @@ import json
 import logging
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from hydratron.data.legacy import began_as_legacy
 from hydratron.data.tokenizer import GENERIC_CLASSES
-from hydratron.model.description import UNDECLARED_FIELDS, Description, describe_fields
-from hydratron.model.hub import read_config
+from hydratron.errors import UserError
+from hydratron.model.description import Description, describe_fields
+from hydratron.model.native import UNDECLARED_FIELDS
+from hydratron.model.pretrained.configs import Fields, build_config, fields_of
+from hydratron.model.pretrained.hub import read_config
 from hydratron.run.checkpoints import MODEL_FILES, read_state
 
 log = logging.getLogger(__name__)
+
+# transformers reads these but no longer writes them. Other tools, such as llama.cpp's converter, need them.
+_VOCABULARY_FILES = (
+    "*.model",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
 
 
 def model_files(
@@ -24,7 +38,7 @@ def model_files(
     generation = {}
     if source and (path := source / "generation_config.json").exists():
         files[path.name], generation = path.read_bytes(), read_config(path)
-    ends = generation.get("eos_token_id", hf_config.eos_token_id)
+    ends = generation.get("eos_token_id", getattr(hf_config, "eos_token_id", None))
     ends = ends if isinstance(ends, list) else [ends]
     if set(stop_tokens) - set(ends):  # a base model would stop at end-of-text only
         ends = [*stop_tokens, *ends]
@@ -46,7 +60,11 @@ def saved_model(checkpoint: Path) -> Description:
             fields.pop(name, None)
         if fields.get("pad_token_id") is not None:
             fields["pad_token_id"] %= fields["vocab_size"]
-    return describe_fields(fields)
+    return describe_fields(fields, saved_backend(checkpoint))
+
+
+def saved_backend(checkpoint: Path) -> str:
+    return read_state(checkpoint).get("backend", "native")
 
 
 def _tokenizer_files(tokenizer: Any, model_type: str) -> dict[str, bytes]:
@@ -54,6 +72,10 @@ def _tokenizer_files(tokenizer: Any, model_type: str) -> dict[str, bytes]:
         tokenizer.save_pretrained(scratch)
         saved = (path for path in Path(scratch).rglob("*") if path.is_file())
         files = {path.relative_to(scratch).as_posix(): path.read_bytes() for path in saved}
+    if tokenizer.name_or_path and (source := Path(tokenizer.name_or_path)).is_dir():
+        files = {
+            path.name: path.read_bytes() for each in _VOCABULARY_FILES for path in source.glob(each)
+        } | files
     settings = json.loads(files["tokenizer_config.json"])
     if overruled := model_type == "qwen2" and not type(tokenizer).__name__.startswith("Qwen2"):
         log.warning(
@@ -71,14 +93,26 @@ def _portable(hf_config: Any) -> dict[str, Any]:
     """transformers 4 ignores the names that 5 writes, and would fall back to its defaults in silence."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    fields = json.loads(hf_config.to_json_string(use_diff=False))
+    fields = fields_of(hf_config)
     for name in ("_name_or_path", "auto_map", "id2label", "label2id"):
         fields.pop(name, None)
     fields["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[hf_config.model_type]]
-    if rope := fields.pop("rope_parameters", None):
-        fields["rope_theta"] = rope.pop("rope_theta")
-        fields["rope_scaling"] = None if rope["rope_type"] == "default" else rope
     if hf_config.model_type == "qwen3_moe":
         fields["num_experts"] = hf_config.num_experts
         fields.pop("num_local_experts", None)
+    with suppress(UserError, KeyError):  # a family that is new in transformers 5 may not read the older names
+        older = _with_older_rope(fields)
+        if fields_of(build_config(older))["rope_parameters"] == fields["rope_parameters"]:
+            return older
     return fields
+
+
+def _with_older_rope(fields: Fields) -> Fields:
+    fields, by_type = dict(fields), fields["rope_parameters"] or {}
+    if "full_attention" not in by_type:
+        del fields["rope_parameters"]
+    elif fields["model_type"].startswith("gemma3"):
+        fields["rope_local_base_freq"] = by_type["sliding_attention"]["rope_theta"]
+    rope = dict(by_type.get("full_attention") or by_type)
+    fields |= {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+    return fields | {"rope_scaling": None if rope == {"rope_type": "default"} else rope}

@@ -21,7 +21,7 @@ from hydratron.checkpoint.chunks import TensorChunk, stack_place, state_key, wri
 from hydratron.checkpoint.retention import Retention
 from hydratron.checkpoint.room import check_room, check_shared, explained
 from hydratron.checkpoint.state import TrainState, pickled
-from hydratron.model.architecture import Architecture
+from hydratron.model.blueprint import Blueprint
 from hydratron.run import checkpoints
 from hydratron.system import write_durably
 from hydratron.waiting import announced
@@ -168,7 +168,7 @@ class Saver:
             yield draft / name
 
 
-def _extra_states(arch: Architecture) -> dict[str, bytes]:
+def _extra_states(arch: Blueprint) -> dict[str, bytes]:
     """Megatron's linear layers each expect a slot for FP8 scales, empty though it is."""
     empty, blobs = pickled([None]), {}
     for spec in (spec for spec in arch.tensors if spec.is_hidden_matrix and spec.role):

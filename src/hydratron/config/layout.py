@@ -21,7 +21,13 @@ class Shape(BaseModel):
     heads: PositiveInt = Field(validation_alias=AliasChoices("num_attention_heads", "n_head"))
     kv_heads: PositiveInt | None = Field(None, validation_alias="num_key_value_heads")
     ffn: PositiveInt | None = Field(None, validation_alias=AliasChoices("intermediate_size", "n_inner"))
-    experts: int = Field(0, validation_alias=AliasChoices("num_local_experts", "num_experts"))
+    experts: int = Field(
+        0, validation_alias=AliasChoices("num_local_experts", "num_experts", "n_routed_experts")
+    )
+    # A model's layers add the rest, each with what it counts.
+    widths: tuple[tuple[int, str], ...] = ()  # that tp must divide
+    head_counts: tuple[tuple[int, str], ...] = ()  # that tp x cp must divide
+    indivisible: str | None = None  # why only data parallelism works
 
 
 @dataclass(frozen=True)
@@ -79,12 +85,16 @@ def problems(
     layout: Layout, shape: Shape, global_batch: int, micro_batch: int | None, seq_len: int | None
 ) -> Iterator[str]:
     tp, pp, vpp, cp, ep = layout.tp, layout.pp, layout.vpp, layout.cp, layout.ep
-    if (kv_heads := shape.kv_heads or shape.heads) % tp:
-        yield f"distributed.tp={tp} does not divide the model's {kv_heads} key-value heads"
-    elif shape.heads % (tp * cp):
-        yield f"tp x cp = {tp * cp} does not divide the model's {shape.heads} attention heads"
-    if not shape.experts and (shape.ffn or 4 * shape.hidden) % tp:
-        yield f"distributed.tp={tp} does not divide the model's MLP width {shape.ffn}"
+    cuts = [f"distributed.{axis}={size}" for axis, size in layout.sizes.items() if axis != "dp" and size > 1]
+    if shape.indivisible and cuts:
+        yield f"{cuts[0]} {shape.indivisible}"
+        return
+    for count, name in (shape.heads, "attention heads"), *shape.head_counts:
+        if count % (tp * cp):
+            yield f"tp x cp = {tp * cp} does not divide the model's {count} {name}"
+    dense = [] if shape.experts else [(shape.ffn or 4 * shape.hidden, "MLP width")]
+    if uneven := next((each for each in (*dense, *shape.widths) if each[0] % tp), None):
+        yield f"distributed.tp={tp} does not divide the model's {uneven[1]} {uneven[0]}"
     if pp * vpp > shape.layers:
         yield f"pp x vpp = {pp * vpp} stages are more than the model's {shape.layers} layers"
     if vpp > 1 and pp == 1:
@@ -97,8 +107,8 @@ def problems(
         yield "distributed.sequence_parallel needs distributed.tp above 1"
     if shape.experts and tp > 1 and not layout.sequence_parallel:
         yield "a mixture of experts with distributed.tp needs distributed.sequence_parallel"
-    if seq_len and seq_len % (cuts := cp * layout.sequence_cuts):
-        yield f"data.seq_len={seq_len} must be a multiple of {cuts} for context or sequence parallelism"
+    if seq_len and seq_len % (multiple := cp * layout.sequence_cuts):
+        yield f"data.seq_len={seq_len} must be a multiple of {multiple} for context or sequence parallelism"
     if layout.world % (needed := ranks_needed(tp, pp, cp, ep)):
         yield f"this layout needs distributed.nproc={needed} or a multiple of it, not {layout.world}"
     elif global_batch % layout.dp:

@@ -41,6 +41,10 @@ class ModelConfig(Section):
     """Whether the model is a preset or a transformers folder. The `model` group sets it."""
     path: str | None = None
     """For `model=hf`, a hub id or a folder."""
+    revision: str | None = None
+    """For a hub id, a branch, a tag or a commit."""
+    backend: Literal["auto", "native", "transformers"] = "auto"
+    """Hydratron's own layers, or transformers' module. `auto` is `native` for the families that have it."""
     pretrained: bool = False
     """Whether the weights of `model.path` are loaded. `model=hf` turns it on."""
     tokenizer: str | None = None
@@ -49,6 +53,9 @@ class ModelConfig(Section):
     """If unset, a preset takes its tokenizer's size, or its own when there is no tokenizer."""
     aux_loss: NonNegativeFloat | None = None
     """The weight of the experts' balancing loss. If unset, it follows the model's config."""
+    router_bias_rate: NonNegativeFloat | None = None
+    """How far a step moves the bias that balances DeepSeek's and GLM's experts. If unset, it is 0.001 from
+    scratch and 0 for a pretrained model."""
     config: dict[str, Any] = Field(default_factory=dict)
     """Fields of the transformers config, as in `model.config.hidden_size=256`. A new field needs a `+`."""
     freeze: Patterns = Field(default_factory=list)
@@ -64,7 +71,7 @@ class ModelConfig(Section):
     def check_source(self) -> Self:
         if self.kind == "hf" and not self.path:
             raise ValueError("model=hf needs model.path, a hub id or a folder")
-        if self.kind == "preset" and (self.path or self.pretrained):
+        if self.kind == "preset" and (self.path or self.pretrained or self.revision):
             raise ValueError("a preset is trained from scratch; use model=hf model.path=... to load weights")
         if self.pretrained and self.vocab_size:
             raise ValueError("pretrained weights fix the vocabulary; drop model.vocab_size")

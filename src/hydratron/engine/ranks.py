@@ -2,7 +2,9 @@
 
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -66,6 +68,21 @@ class Ranks:
                 raise result
             results.append(result)
         return results
+
+    def patiently(self, action: Callable[[], T]) -> list[T]:
+        """As `together`, for an action that may take longer than a collective would wait."""
+        outcome = Future[T]()
+
+        def run() -> None:
+            try:
+                outcome.set_result(action())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        while not all(self.gather(bool(wait([outcome], timeout=1).done))):
+            pass
+        return self.together(outcome.result)
 
     def from_first(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0 and give everyone its result."""

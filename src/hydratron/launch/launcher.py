@@ -2,6 +2,7 @@
 
 import os
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -35,7 +36,8 @@ def launch(job: TrainingJob, stop: StopRequest | None = None) -> Outcome:
         from hydratron.train.inputs import model_folder
 
         local.warm_up()
-        shape = shape or describe(cfg.model, model_folder(cfg, job.run_dir)).shape
+        job = replace(job, model_folder=model_folder(cfg, job.run_dir))
+        shape = shape or describe(cfg.model, job.model_folder).shape
         choose_layout(cfg, shape, nproc, cfg.data.seq_len)
         return local.run_ranks(partial(run_rank, job), nproc, asked.max_restarts, stop)[0]
 

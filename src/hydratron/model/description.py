@@ -1,30 +1,46 @@
 """From the `model` section of the config to a checked transformers config, for presets and the hub alike."""
 
 from collections import defaultdict
-from copy import deepcopy
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from hydratron.config.compose import did_you_mean, explain
+from hydratron.config.compose import explain
 from hydratron.config.layout import Shape
 from hydratron.config.schema import ModelConfig
 from hydratron.errors import UserError
 from hydratron.model.architecture import Architecture
-from hydratron.model.families import Family, family_of
-from hydratron.model.hub import read_config
+from hydratron.model.blueprint import Blueprint
+from hydratron.model.families import NATIVE_TYPES, family_of
 from hydratron.model.layers.attention import check_heads
 from hydratron.model.layers.custom import with_custom_sublayers
+from hydratron.model.layers.delta_net import DeltaNet
 from hydratron.model.naming import check_patterns
-from hydratron.model.overrides import ROPE_KEYS, Fields, check_windows, overridden
+from hydratron.model.native import UNDECLARED_FIELDS, native_architecture, unsupported
+from hydratron.model.overrides import GENERAL_FIELDS, check_names, check_windows, is_dropout, overridden
+from hydratron.model.pretrained.configs import (
+    QUANTIZATIONS,
+    Fields,
+    build_config,
+    config_class,
+    fields_of,
+    is_known,
+    is_multimodal,
+    model_type_of,
+    quantization_of,
+    text_fields,
+)
+from hydratron.model.pretrained.hub import read_config
 
-ROPE_TYPES = tuple(ROPE_KEYS)
-# Fields of any family that leave the computation as it is.
-GENERAL_FIELDS = frozenset({"model_type", "bos_token_id", "eos_token_id", "pad_token_id", "use_cache"})
-# Fields that transformers honours in any family's config, although none declares them, with their defaults.
-UNDECLARED_FIELDS = {"is_causal": True, "per_layer_config": None}
+# Fields that steer training, and leave the meaning of the weights as it is.
+_TRAINING_FIELDS = {"initializer_range", "router_aux_loss_coef", "output_router_logits"}
+_ONLY_REPLICAS = (
+    "needs native layers, and this model runs on the transformers backend. Use data parallelism, and "
+    "distributed.zero=true and trainer.recompute=true to save memory."
+)
 
 
 @dataclass(frozen=True)
@@ -32,12 +48,32 @@ class Description:
     """All that is known about a model before it is built."""
 
     hf_config: Any
-    arch: Architecture
-    standard: Architecture  # what transformers builds from the config, without the user's own sublayers
+    arch: Blueprint
+    standard: Blueprint  # what transformers builds from the config, without the user's own sublayers
+    whole: Fields | None = None  # the config of the multimodal model that it is imported from
+
+    @property
+    def backend(self) -> str:
+        return "native" if isinstance(self.arch, Architecture) else "transformers"
 
     @property
     def shape(self) -> Shape:
-        return _shape(self.hf_config.to_dict())
+        if not isinstance(arch := self.standard, Architecture):
+            sizes = {"hidden_size": arch.hidden, "num_hidden_layers": arch.depth, "num_attention_heads": 1}
+            return _shape(sizes | {"indivisible": _ONLY_REPLICAS})
+        widths = {
+            size: f"{spec.names[0].split('.')[-2]} width"
+            for spec in arch.tensors
+            if spec.split is not None and not spec.is_vocabulary
+            for size in ([spec.shape[spec.split]] if spec.split or spec.query_groups else spec.parts)
+        }
+        nets = {each for *_, each in arch.sublayers() if isinstance(each, DeltaNet)}
+        more = {
+            "widths": tuple(widths.items()),
+            "head_counts": tuple((net.heads, "key heads of linear attention") for net in nets),
+            "experts": max(spec.experts for spec in arch.tensors),
+        }
+        return _shape(self.hf_config.to_dict()).model_copy(update=more)
 
     def identity(self) -> dict[str, Any]:
         """All in the transformers config that decides what the weights mean.
@@ -45,8 +81,16 @@ class Description:
         It is never stored. A checkpoint's is worked out from its config, so a new field changes no old run.
         """
         arch = self.standard
-        found = {name: getattr(arch, name) for name in ("vocab", "hidden", "max_positions", "rope", "tied")}
-        found |= {"model_type": self.hf_config.model_type, "layers": len(arch.layers)}
+        found = {"model_type": self.hf_config.model_type, "backend": self.backend, "layers": arch.depth}
+        found |= {
+            name: getattr(arch, name) for name in ("vocab", "hidden", "tied", "logit_scale", "logit_cap")
+        }
+        if not isinstance(arch, Architecture):
+            return found | _meaningful_fields(self.hf_config)
+        found |= {
+            name: getattr(arch, name)
+            for name in ("max_positions", "rope", "embedding_scale", "residual_scale")
+        }
         values = defaultdict(list)
         for _, slot, sublayer in arch.sublayers():
             for name, value in vars(sublayer).items():
@@ -54,12 +98,20 @@ class Description:
                     values[f"{slot}.{name}"].append(value)
         return found | {key: each if len(set(each)) > 1 else each[0] for key, each in values.items()}
 
+    def natively(self) -> Architecture | None:
+        """The same model on native layers, if they can honour its config."""
+        with suppress(UserError):
+            if isinstance(arch := describe_fields(fields_of(self.hf_config)).arch, Architecture):
+                return arch
+        return None
+
 
 def preset_shape(cfg: ModelConfig) -> Shape | None:
     """Check a preset's fields without importing transformers, which takes seconds."""
-    if cfg.kind != "preset":
+    model_type = model_type_of(cfg.config)
+    if cfg.kind != "preset" or _backend(model_type, cfg.backend) != "native":
         return None
-    _check_overrides(cfg.config, family_of(_model_type(cfg.config)))
+    check_names(cfg.config, family_of(model_type).fields)
     shape = _shape(cfg.config, prefix="model.config.")
     check_heads(shape.heads, shape.kv_heads or shape.heads)
     return shape
@@ -77,49 +129,68 @@ def describe(
     `defaults` replace its fields, and yield to `cfg.config`. `trained_length` is the context that the weights
     were trained with, where they do not come from `folder`.
     """
-    saved = (read_config(folder / "config.json") if folder else {}) | (defaults or {})
-    if "quantization_config" in saved:
-        raise UserError(f"{cfg.path} is quantized, which cannot be trained; use the full-precision model")
-    if folder and cfg.config.get("model_type") not in (None, saved.get("model_type")):
-        raise UserError(f"model.config.model_type cannot change {cfg.path}, a {saved.get('model_type')}")
-    model_type = _model_type(saved | cfg.config)
-    _check_overrides(cfg.config, family_of(model_type))
-
-    from transformers import CONFIG_MAPPING
-
+    published = read_config(folder / "config.json") if folder else {}
+    quantization = quantization_of(published)
+    if cfg.pretrained and quantization and quantization.get("quant_method") not in QUANTIZATIONS:
+        raise UserError(
+            f"{cfg.path} is quantized with quant_method={quantization.get('quant_method')}, and only "
+            f"{' and '.join(QUANTIZATIONS)} can be undone; use the full-precision model"
+        )
+    saved = (text_fields(folder) if folder else {}) | (defaults or {})
+    if folder and is_known(kind := saved.get("model_type")) and cfg.config.get("model_type", kind) != kind:
+        raise UserError(f"model.config.model_type cannot change {cfg.path}, a {kind}")
+    kind, model_type = config_class(saved | cfg.config), model_type_of(saved | cfg.config)
+    if _backend(model_type, cfg.backend) == "native":
+        check_names(cfg.config, family_of(model_type).fields)
+    else:
+        check_names(cfg.config, {*_declared(kind), *kind.attribute_map, *kind.attribute_map.values()})
     if cfg.pretrained:
         trained_length = trained_length or saved.get("max_position_embeddings")
-    fields = overridden(saved, cfg.config, CONFIG_MAPPING[model_type].attribute_map, trained_length)
-    model = describe_fields(fields | ({"vocab_size": vocab_size} if vocab_size else {}))
-    check_windows(cfg.config, model.arch)
-    return model
+    fields = overridden(saved, cfg.config, kind.attribute_map, trained_length)
+    model = describe_fields(fields | ({"vocab_size": vocab_size} if vocab_size else {}), cfg.backend)
+    if isinstance(model.arch, Architecture):
+        check_windows(cfg.config, model.arch)
+    return replace(model, whole=published if cfg.pretrained and is_multimodal(published) else None)
 
 
-def describe_fields(fields: Fields) -> Description:
-    """`fields` are those of a config.json."""
-    from transformers import CONFIG_MAPPING
+def describe_fields(fields: Fields, backend: str = "auto") -> Description:
+    """`fields` are those of a language model's config.json."""
+    config = build_config(fields)
+    if fields.get("is_causal") is False:
+        raise UserError(
+            "the config field is_causal=False is not supported, as only causal models can be trained"
+        )
+    if text := getattr(config, "text_config", None):
+        raise UserError(
+            f"model_type={config.model_type} is multimodal; its language model is {text.model_type}"
+        )
+    pad, vocab = getattr(config, "pad_token_id", None), getattr(config, "vocab_size", None)
+    if isinstance(pad, int) and vocab and not -vocab <= pad < vocab:
+        raise UserError(
+            f"pad_token_id={pad} is outside the vocabulary of {vocab}, so transformers could not load the "
+            "model; set +model.config.pad_token_id=null"
+        )
+    if _backend(model_type_of(fields), backend) == "transformers":
+        from hydratron.model.hf.blueprint import describe_module
 
-    family = family_of(model_type := _model_type(fields))
+        return Description(config, module := describe_module(config), standard=module)
     for name, default in UNDECLARED_FIELDS.items():
         if fields.get(name) not in (default, None, {}):
-            raise _unsupported(name, fields[name], default)
-    try:
-        config = CONFIG_MAPPING[model_type](
-            **{k: deepcopy(v) for k, v in fields.items() if k != "model_type"}
-        )
-    except Exception as error:  # transformers validates with exceptions of its own
-        raise UserError(f"the model's config is not valid: {' '.join(str(error).split())}") from None
-    _check_fields(config, family)
-    arch = replace(family.describe(config), naming=family.naming)
-    _check_rope(arch)
-    if getattr(config, "head_dim", 0) is None:  # which transformers' Ministral cannot load
-        config.head_dim = arch.rotary_dim
-    return Description(config, arch, standard=arch)
+            raise unsupported(name, fields[name], default)
+    _shape(config.to_dict())
+    return Description(config, arch := native_architecture(config), standard=arch)
 
 
 def customised(model: Description, cfg: ModelConfig) -> Description:
     """With the user's own sublayers, which imports their code, and with `model.freeze`."""
-    arch = with_custom_sublayers(model.standard, cfg, model.hf_config) if cfg.sublayers else model.standard
+    arch = model.standard
+    if cfg.sublayers:
+        if not isinstance(arch, Architecture):
+            raise UserError(
+                f"model.{next(iter(cfg.sublayers))} replaces a native sublayer, and this "
+                f"{model.hf_config.model_type} runs on the transformers backend; choose a native family"
+            )
+        arch = with_custom_sublayers(arch, cfg, model.hf_config)
     arch = replace(arch, freeze=tuple(cfg.freeze))
     check_patterns("model.freeze", cfg.freeze, arch.tensors)
     if all(spec.is_frozen for spec in arch.tensors):
@@ -128,24 +199,37 @@ def customised(model: Description, cfg: ModelConfig) -> Description:
 
 
 def dropout_fields(config: Any) -> dict[str, float]:
-    return {name: rate for name, rate in config.to_dict().items() if _is_dropout(name) and rate}
+    return {name: rate for name, rate in config.to_dict().items() if is_dropout(name) and rate}
 
 
-def balance_coefficient(cfg: ModelConfig, config: Any) -> float:
-    """transformers leaves a pretrained router alone unless its config asks for the router's logits."""
-    if not hasattr(config, "router_aux_loss_coef"):
-        if cfg.aux_loss:
-            raise UserError("model.aux_loss balances experts, and this model has none")
-        return 0.0
-    if cfg.aux_loss is not None:
-        return cfg.aux_loss
-    return config.router_aux_loss_coef if config.output_router_logits or not cfg.pretrained else 0.0
+def _backend(model_type: Any, asked: str) -> str:
+    if asked == "native" and model_type not in NATIVE_TYPES:
+        raise UserError(
+            f"model.backend=native: model_type={model_type!r} has no native layers; these have: "
+            f"{', '.join(NATIVE_TYPES)}. Set model.backend=auto."
+        )
+    return asked if asked != "auto" else "native" if model_type in NATIVE_TYPES else "transformers"
 
 
-def _model_type(fields: Fields) -> Any:
-    """As transformers' `AutoConfig` reads it."""
-    model_type = fields.get("model_type")
-    return "ministral" if model_type == "mistral" and "layer_types" in fields else model_type
+def _declared(config_class: Any) -> set[str]:
+    """The fields that a config class adds to those of every config."""
+    from transformers import PretrainedConfig
+
+    with suppress(Exception):  # a few cannot be made without arguments
+        return config_class().to_dict().keys() - PretrainedConfig().to_dict().keys()
+    return set()
+
+
+def _meaningful_fields(config: Any) -> Fields:
+    fields, names = fields_of(config), _declared(type(config)) - GENERAL_FIELDS - _TRAINING_FIELDS
+    kept = {
+        name: fields.get(name) for name in sorted(names) if not is_dropout(name) and not name.startswith("_")
+    }
+    return {
+        "rope": kept.pop("rope_parameters", None),
+        "max_positions": kept.pop("max_position_embeddings", None),
+        **kept,
+    }
 
 
 def _shape(fields: Fields, prefix: str = "the model's ") -> Shape:
@@ -153,49 +237,3 @@ def _shape(fields: Fields, prefix: str = "the model's ") -> Shape:
         return Shape.model_validate(fields)
     except ValidationError as error:
         raise UserError(explain(error, prefix)) from None
-
-
-def _unsupported(name: str, value: Any, default: Any) -> UserError:
-    return UserError(f"the config field {name}={value} is not supported, only {default}")
-
-
-def _is_dropout(name: str) -> bool:
-    return name.endswith(("_pdrop", "_dropout"))
-
-
-def _check_overrides(overrides: dict[str, Any], family: Family) -> None:
-    for name, value in overrides.items():
-        if _is_dropout(name):
-            if value:
-                raise UserError(
-                    f"model.config.{name}: dropout would make results depend on the layout; use 0"
-                )
-        elif name not in family.fields | GENERAL_FIELDS:
-            hint = did_you_mean(name, sorted(family.fields))
-            raise UserError(f"unknown or unsupported key model.config.{name}.{hint}")
-
-
-def _check_fields(config: Any, family: Family) -> None:
-    from transformers import PretrainedConfig
-
-    known = family.fields | family.irrelevant | GENERAL_FIELDS | set(PretrainedConfig().to_dict())
-    for name, default in type(config)().to_dict().items():
-        if name not in known and not _is_dropout(name) and getattr(config, name) != default:
-            raise _unsupported(name, getattr(config, name), default)
-    _shape(config.to_dict())
-    if config.pad_token_id is not None and not -config.vocab_size <= config.pad_token_id < config.vocab_size:
-        raise UserError(
-            f"pad_token_id={config.pad_token_id} is outside the vocabulary of {config.vocab_size}, so "
-            "transformers could not load the model; set +model.config.pad_token_id=null"
-        )
-
-
-def _check_rope(arch: Architecture) -> None:
-    if arch.rope is None:
-        return
-    if arch.rope["rope_type"] not in ROPE_TYPES:
-        raise UserError(f"rope_type={arch.rope['rope_type']!r} is not supported; these are: {ROPE_TYPES}")
-    if arch.rope.get("partial_rotary_factor", 1) != 1:
-        raise UserError("the config field partial_rotary_factor is not supported")
-    if arch.rotary_dim % 2:
-        raise UserError(f"rotary positions need an even head size, not {arch.rotary_dim}")

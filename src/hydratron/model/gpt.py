@@ -6,19 +6,18 @@ from typing import Any
 import torch
 from megatron.core import parallel_state as mpu
 from megatron.core.models.gpt import GPTModel
-from megatron.core.transformer import MegatronModule, ModuleSpec, TransformerConfig
+from megatron.core.transformer import MegatronModule, ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_layer import BaseTransformerLayer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from hydratron.config.layout import Layout
 from hydratron.engine import cpu, optional
-from hydratron.model.description import Description
-from hydratron.model.head import LossFunction, OutputLayer
+from hydratron.model.head import Head, LossFunction
 from hydratron.model.micro_batch import MicroBatch
 from hydratron.model.modules.context import BuildContext, LayerInputs, Terms
 from hydratron.model.sequence import own_positions
+from hydratron.model.shards import dtype_of
 
 
 def _apply(sublayer: nn.Module, x: Tensor, inputs: LayerInputs, terms: Any) -> Tensor:
@@ -35,13 +34,18 @@ class DecoderLayer(MegatronModule, BaseTransformerLayer):
     def __init__(self, config: Any, context: BuildContext, index: int, **_: Any) -> None:
         super().__init__(config)
         self.layer_number = index + 1
-        for slot, sublayer in context.arch.layers[index]._asdict().items():
+        self.residual_scale = context.arch.residual_scale
+        for slot, sublayer in context.arch.layers[index].slots().items():
             self.add_module(slot, sublayer.build(context.of(index, slot)))
 
     def forward(self, x: Tensor, inputs: LayerInputs) -> tuple[Tensor, Terms]:
         terms: Any = Counter()
-        for norm, block in (self.attention_norm, self.attention), (self.mlp_norm, self.mlp):
-            x = x + _apply(block, _apply(norm, x, inputs, terms), inputs, terms)
+        for block in "attention", "mlp":
+            out = x
+            for slot in f"{block}_norm", block, f"post_{block}_norm":
+                if sublayer := self._modules.get(slot):
+                    out = _apply(sublayer, out, inputs, terms)
+            x = x.add(out, alpha=self.residual_scale)
         return x, dict(terms)
 
 
@@ -54,8 +58,8 @@ class Gpt(GPTModel):
     def forward(self, batch: MicroBatch, loss: LossFunction) -> tuple[Tensor, Terms]:
         """The loss in the last chunk, and hidden states before it."""
         hidden = self._embed(batch) if self.pre_process else self.decoder.input_tensor
-        rotation: Any = tuple(table[batch.positions.T].unsqueeze(2) for table in self.context.rotation)
-        inputs = LayerInputs(rotation or None, batch.document_lengths, batch.row_weights)
+        rotations = self.context.rotary.at(batch.positions)
+        inputs = LayerInputs(batch.positions.T, rotations, batch.document_lengths, batch.row_weights)
         terms: Any = Counter()
         for layer in self.decoder.layers:
             if self.recompute and self.training:
@@ -66,19 +70,21 @@ class Gpt(GPTModel):
         if not self.post_process:
             return hidden.contiguous(), dict(terms)  # to be sent
         hidden = _apply(self.decoder.final_layernorm, hidden, inputs, terms)
-        root, own = self.output_layer(hidden, self.output_weight, batch, loss)
+        root, own = self.head().apply(loss, hidden, batch)
         return root, dict(terms) | own
 
-    @property
-    def output_weight(self) -> Tensor:
-        own = self.output_layer.weight
-        return self.shared_embedding_or_output_weight() if own is None else own
+    def head(self) -> Head:
+        context, own = self.context, self.output_layer.weight
+        weight = self.shared_embedding_or_output_weight() if own is None else own
+        return Head(weight, None, context.arch, context.layout, context.kernels, is_embedding=own is None)
 
     def _embed(self, batch: MicroBatch) -> Tensor:
         seq_len, frozen_id = batch.tokens.shape[1], self.context.arch.frozen_id
         tokens = batch.tokens[:, own_positions(seq_len)]
         positions = batch.positions[:, own_positions(seq_len)].expand_as(tokens)
         hidden = self.embedding(input_ids=tokens, position_ids=positions)
+        if (scale := self.context.arch.embedding_scale) != 1:
+            hidden = hidden * scale
         if frozen_id is None:
             return hidden
         frozen = batch.tokens.T[own_positions(seq_len, self.config.sequence_parallel), :, None] == frozen_id
@@ -107,7 +113,9 @@ def build_chunks(context: BuildContext, recompute: bool) -> list[Gpt]:
         _attach_ends(chunk, context)
         chunk.context, chunk.recompute = context, recompute
         for param in chunk.parameters():  # not buffers, as bf16 would ruin a table of frequencies
-            param.data = param.data.to(context.device, context.megatron_config.params_dtype)
+            param.data = param.data.to(
+                context.device, dtype_of(param.spec, context.megatron_config.params_dtype)
+            )
         chunks.append(chunk.to(context.device))
     return chunks
 
@@ -125,46 +133,5 @@ def _attach_ends(chunk: Gpt, context: BuildContext) -> None:
                 weight, "embedding.word_embeddings.weight" if context.arch.tied else "output_layer.weight"
             )
             vars(weight)["is_tied_copy"] = context.arch.tied
-        chunk.output_layer = OutputLayer(context, weight)
-
-
-def megatron_config(model: Description, layout: Layout, dtype: torch.dtype) -> TransformerConfig:
-    """Megatron only checks the sizes within a layer, as it builds none of those parts."""
-    arch, shape, interleaved = model.arch, model.shape, layout.vpp > 1
-    config = TransformerConfig(
-        num_layers=len(arch.layers),
-        hidden_size=arch.hidden,
-        num_attention_heads=shape.heads,
-        num_query_groups=shape.kv_heads,
-        qk_layernorm=any(spec.role == "q_norm" for spec in arch.tensors),
-        hidden_dropout=0.0,
-        attention_dropout=0.0,
-        perform_initialization=False,
-        params_dtype=dtype,
-        pipeline_dtype=dtype,
-        bf16=dtype == torch.bfloat16,
-        tensor_model_parallel_size=layout.tp,
-        pipeline_model_parallel_size=layout.pp,
-        virtual_pipeline_model_parallel_size=layout.vpp if interleaved else None,
-        context_parallel_size=layout.cp,
-        sequence_parallel=layout.sequence_parallel,
-        # Gradients are then plain sums over tokens, and not means over micro-batches or ranks.
-        calculate_per_token_loss=True,
-        # Batched messages between two interleaved stages could be matched in the wrong order.
-        overlap_p2p_comm=interleaved,
-        batch_p2p_comm=not interleaved,
-        batch_p2p_sync=False,
-        **_uneven_stages(layout.stage_layers(len(arch.layers))),
-    )
-    # Given this, the constructor would ask for Megatron's own expert layers.
-    config.expert_model_parallel_size = layout.ep
-    return config
-
-
-def _uneven_stages(depths: list[int]) -> dict[str, Any]:
-    if len(set(depths)) == 1:
-        return {}
-    contents = [["decoder"] * count for count in depths]
-    contents[0].insert(0, "embedding")
-    contents[-1].append("loss")
-    return {"pipeline_model_parallel_layout": contents}
+        chunk.output_layer = nn.Module()  # Megatron's own would compute all logits at once
+        chunk.output_layer.register_parameter("weight", weight)

@@ -16,14 +16,17 @@ from megatron.core.tensor_parallel import (
     gather_from_sequence_parallel_region,
     gather_from_tensor_model_parallel_region,
 )
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from hydratron.config.layout import Layout
 from hydratron.data import IGNORE
+from hydratron.model.blueprint import Blueprint
+from hydratron.model.kernels.elementwise import Kernels
 from hydratron.model.kernels.matmul import add_weight_grad, already_added, linear, project
 from hydratron.model.limits import CHUNK_LOGITS
 from hydratron.model.micro_batch import MicroBatch
-from hydratron.model.modules.context import BuildContext, Terms
+from hydratron.model.modules.context import Terms
 from hydratron.model.scores import TokenScores
 from hydratron.model.sequence import whole_rows
 
@@ -34,11 +37,26 @@ LossFunction = Callable[[Tensor, "Head", MicroBatch], tuple[Tensor, Terms]]
 class Head:
     """What an objective gets in place of the logits."""
 
-    def __init__(self, weight: Tensor, context: BuildContext) -> None:
-        self._weight, self._kernels, self._layout = weight, context.kernels, context.layout
-        self.vocab_size = context.arch.vocab
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        arch: Blueprint,
+        layout: Layout,
+        kernels: Kernels,
+        is_embedding: bool,
+    ) -> None:
+        """`is_embedding` says that this rank uses the same parameter for its input."""
+        self._weight, self._bias, self._kernels, self._layout = weight, bias, kernels, layout
+        self._scale, self._cap, self.vocab_size = arch.logit_scale, arch.logit_cap, arch.vocab
+        self._is_embedding = is_embedding
         self._first_id = mpu.get_tensor_model_parallel_rank() * len(weight)
         self._real_ids = max(0, min(len(weight), self.vocab_size - self._first_id))
+
+    def apply(self, loss: LossFunction, hidden: Tensor, batch: MicroBatch) -> tuple[Tensor, Terms]:
+        root, terms = loss(hidden, self, batch)
+        # A weight shared with this stage's embedding is reported by the embedding, which finishes last.
+        return root if self._is_embedding else _WeightDone.apply(root, self._weight), terms
 
     def map(self, function: Callable[..., Tensor], hidden: Tensor, *per_token: Tensor) -> Tensor:
         """Call `function(logits, *per_token)` on chunks of tokens, with fp32 logits of [tokens, vocabulary].
@@ -47,7 +65,10 @@ class Head:
         """
 
         def on_chunk(x: Tensor, *rest: Tensor) -> Tensor:
-            logits = gather_from_tensor_model_parallel_region(linear(x, self._weight, is_only_use=False))
+            logits = linear(self._scaled(x), self._weight, is_only_use=False)
+            logits = logits if self._bias is None else logits + self._bias
+            logits = (logits / self._cap).tanh() * self._cap if self._cap else logits
+            logits = gather_from_tensor_model_parallel_region(logits)
             return function(logits[:, : self.vocab_size].float(), *rest)
 
         axes, size = hidden.shape[:-1], self._chunk_tokens(self.vocab_size)
@@ -93,22 +114,39 @@ class Head:
             hidden = gather_from_sequence_parallel_region(hidden)
         else:
             hidden = copy_to_tensor_model_parallel_region(hidden)
-        hidden = hidden.flatten(0, 1).index_select(0, batch.supervised)  # [tokens, hidden]
+        hidden = self._scaled(hidden.flatten(0, 1).index_select(0, batch.supervised))  # [tokens, hidden]
         grad = torch.empty_like(hidden) if torch.is_grad_enabled() else None
+        grad_bias = None if self._bias is None else torch.zeros_like(self._bias, dtype=torch.float32)
         sums: Terms = defaultdict(lambda: hidden.new_zeros((), dtype=torch.float64))
         size = self._chunk_tokens(len(self._weight))
         with torch.no_grad():
             for chunk in (slice(start, start + size) for start in range(0, max(1, len(hidden)), size)):
-                out = None if grad is None else grad[chunk]
-                for name, total in self._chunk(token_loss, hidden[chunk], batch.targets[chunk], out).items():
+                outs = None if grad is None else grad[chunk], grad_bias
+                for name, total in self._chunk(
+                    token_loss, hidden[chunk], batch.targets[chunk], *outs
+                ).items():
                     sums[name] += total
-        return _Gradient.apply(hidden, grad), dict(sums)
+        root = _Gradient.apply(hidden, grad)
+        return root if grad_bias is None else root + _Gradient.apply(self._bias, grad_bias), dict(sums)
 
-    def _chunk(self, token_loss: Any, hidden: Tensor, targets: Tensor, grad_hidden: Tensor | None) -> Terms:
+    def _scaled(self, hidden: Tensor) -> Tensor:
+        return hidden if self._scale == 1 else hidden * self._scale
+
+    def _chunk(
+        self,
+        token_loss: Any,
+        hidden: Tensor,
+        targets: Tensor,
+        grad_hidden: Tensor | None,
+        grad_bias: Tensor | None,
+    ) -> Terms:
         weight: Any = self._weight
         local = (targets - self._first_id)[:, None]
         owned, local = (local >= 0) & (local < self._real_ids), local.clamp(0, len(weight) - 1)
-        logits = project(hidden, weight)  # [tokens, this rank's vocabulary]
+        logits = project(hidden, weight, self._bias)  # [tokens, this rank's vocabulary]
+        if self._cap:
+            squashed = logits.div_(self._cap).tanh_()
+            logits = squashed * self._cap
         logits[:, self._real_ids :] = -1e30  # finite, as a shard may hold nothing but padding
         log_prob, own_log_z, kept = self._kernels.softmax_scores(logits, local)
         log_prob, log_z = self._over_all_shards(log_prob, own_log_z, owned)
@@ -125,6 +163,10 @@ class Head:
             scale = torch.where(scale.abs() < 1e-9 * pull.abs(), 1e-9 * pull, scale)
             pull = torch.where(scale == 0, 0, pull / scale)
             grad = self._kernels.softmax_gradient(kept, own_log_z, local, pull).to(hidden.dtype)
+            if self._cap:
+                grad = torch.ops.aten.tanh_backward(grad, squashed)
+            if grad_bias is not None:
+                grad_bias += (scale.to(grad.dtype).T @ grad)[0]
             grad_hidden.copy_(project(grad, weight.T).mul_(scale))
             if weight.requires_grad:
                 add_weight_grad(weight.main_grad, grad, hidden.clone().mul_(scale))
@@ -141,21 +183,6 @@ class Head:
 
     def _chunk_tokens(self, width: int) -> int:
         return max(1, CHUNK_LOGITS[self._weight.device.type] // width // 32) * 32
-
-
-class OutputLayer(nn.Module):
-    """Takes the place of Megatron's, and applies the loss."""
-
-    def __init__(self, context: BuildContext, weight: nn.Parameter | None) -> None:
-        super().__init__()
-        self.context, self.weight = context, weight  # None where this stage's embedding is used instead
-
-    def forward(
-        self, hidden: Tensor, weight: Tensor, batch: MicroBatch, loss: LossFunction
-    ) -> tuple[Tensor, Terms]:
-        root, terms = loss(hidden, Head(weight, self.context), batch)
-        # A weight shared with this stage's embedding is reported by the embedding, which finishes last.
-        return root if self.weight is None else _WeightDone.apply(root, self.weight), terms
 
 
 class _Gradient(torch.autograd.Function):

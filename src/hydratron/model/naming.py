@@ -18,6 +18,10 @@ class Naming:
     parameters: Mapping[str, str] = field(default_factory=dict)
     # The roles whose matrices transformers holds as [inputs, outputs].
     transposed: frozenset[str] = frozenset()
+    # Whether the files hold all experts of a layer in one tensor, as a loaded model does.
+    stacks_experts: bool = False
+    # The slots whose modules transformers expects to return a pair.
+    returns_pair: frozenset[str] = frozenset({"attention"})
 
     def modules_of(self, role: str, layer: int | None) -> list[str]:
         return [module.replace("{layer}", str(layer)) for module in self.modules[role]]
@@ -26,6 +30,7 @@ class Naming:
         role = spec.role or spec.slot
         ending = spec.name.rpartition(".")[2] if spec.role else spec.name
         aliases = [self.parameters[role].format(layer=spec.layer)] if role in self.parameters else []
+        aliases = [f"{alias}_bias" if ending == "bias" else alias for alias in aliases]
         aliases += [f"{self.modules['output'][0]}.weight"] if tied and role == "embedding" else []
         return replace(
             spec,
@@ -47,12 +52,17 @@ def matching(patterns: Sequence[str], spec: TensorSpec) -> frozenset[str]:
     return frozenset(named.name for named in spec.named_tensors() if whole or matches(named.name))
 
 
+def with_frozen(spec: TensorSpec, patterns: Sequence[str]) -> TensorSpec:
+    return replace(spec, frozen_names=matching([*patterns, *spec.frozen_names], spec))
+
+
 def check_patterns(key: str, patterns: Sequence[str], specs: Sequence[TensorSpec]) -> None:
     for pattern in patterns:
         if not any(matching([pattern], spec) for spec in specs):
             wider = f"*{pattern.strip('*')}*"
             hint = f" Did you mean '{wider}'?" if any(matching([wider], spec) for spec in specs) else ""
-            names = [name.replace("{expert}", "0") for spec in specs if not spec.layer for name in spec.names]
+            first = (name for spec in specs if not spec.layer for name in spec.names)
+            names = dict.fromkeys(name.replace("{expert}", "0") for name in first)
             raise UserError(
                 "\n  ".join(
                     [f"{key}: {pattern!r} matches no parameter.{hint} The names are like these:", *names]

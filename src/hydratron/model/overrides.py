@@ -3,14 +3,17 @@
 A saved config spells out fields that transformers derived from others, and those would win over an override.
 """
 
+from collections.abc import Collection
+from itertools import cycle, islice
 from typing import Any
 
 from hydratron.config.compose import did_you_mean
 from hydratron.errors import UserError
 from hydratron.model.architecture import Architecture
+from hydratron.model.pretrained.configs import Fields, build_config
 
-Fields = dict[str, Any]
-
+# Fields of any family that leave the computation as it is.
+GENERAL_FIELDS = frozenset({"model_type", "bos_token_id", "eos_token_id", "pad_token_id", "use_cache"})
 TRAINED_LENGTH = "original_max_position_embeddings"
 WINDOW_FIELDS = frozenset({"sliding_window", "use_sliding_window", "max_window_layers", "layer_types"})
 _YARN = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")
@@ -20,7 +23,26 @@ ROPE_KEYS = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", TRAINED_LENGTH),
     "yarn": ("factor", TRAINED_LENGTH, *_YARN),
+    "longrope": ("factor", TRAINED_LENGTH, "attention_factor", "short_factor", "long_factor"),
 }
+_OLDER_ROPE_FIELDS = ("rope_scaling", "rope_theta", "rope_local_base_freq", "partial_rotary_factor")
+
+
+def is_dropout(name: str) -> bool:
+    return name.endswith(("_pdrop", "dropout", "dropout_prob", "dropout_rate", "layerdrop"))
+
+
+def check_names(overrides: Fields, honoured: Collection[str]) -> None:
+    for name, value in overrides.items():
+        if is_dropout(name):
+            if value:
+                raise UserError(
+                    f"model.config.{name}: dropout would make results depend on the layout; use 0"
+                )
+        elif name not in honoured and name not in GENERAL_FIELDS:
+            raise UserError(
+                f"unknown or unsupported key model.config.{name}.{did_you_mean(name, sorted(honoured))}"
+            )
 
 
 def overridden(
@@ -31,11 +53,21 @@ def overridden(
     fields = {name: value for name, value in saved.items() if aliases.get(name, name) not in changed}
     fields |= overrides
     if "rope_parameters" in overrides:
-        for older_spelling in "rope_scaling", "rope_theta", TRAINED_LENGTH:
+        for older_spelling in {*_OLDER_ROPE_FIELDS, TRAINED_LENGTH} - overrides.keys():
             fields.pop(older_spelling, None)
-        fields["rope_parameters"] = _merged_rope(saved, overrides["rope_parameters"], trained_length)
-    if "use_sliding_window" in fields and _outdates_layer_types(saved, overrides):
+        asked = {"model_type": fields["model_type"]} | saved
+        fields["rope_parameters"] = _merged_ropes(asked, overrides["rope_parameters"], trained_length)
+        if TRAINED_LENGTH in saved and TRAINED_LENGTH in fields["rope_parameters"]:  # Phi-3 prefers this one
+            fields.setdefault(TRAINED_LENGTH, fields["rope_parameters"][TRAINED_LENGTH])
+    if "max_window_layers" in fields and _outdates_layer_types(saved, overrides):
         fields.pop("layer_types", None)
+    if (depth := overrides.get("num_hidden_layers")) and isinstance(depth, int):
+        for name, value in fields.items():  # a list with an entry for each layer goes on in its pattern
+            is_per_layer = (
+                isinstance(value, list) and "layer" in name and len(value) == saved.get("num_hidden_layers")
+            )
+            if is_per_layer and name not in overrides and name != "mlp_only_layers":
+                fields[name] = list(islice(cycle(value), depth))
     return fields
 
 
@@ -57,18 +89,31 @@ def _rope_type(rope: Fields) -> Fields:
     return rope
 
 
-def _merged_rope(saved: Fields, changes: Any, trained_length: int | None) -> Fields:
+def _merged_ropes(saved: Fields, changes: Any, trained_length: int | None) -> Fields:
+    """Some families have rope_parameters for each type of layer."""
     if not isinstance(changes, dict):
         raise UserError("model.config.rope_parameters has keys, as in +model.config.rope_parameters.factor=4")
-    before = _rope_type(saved.get("rope_scaling") or saved.get("rope_parameters") or {})
-    if "rope_theta" in saved:
-        before.setdefault("rope_theta", saved["rope_theta"])
-    if TRAINED_LENGTH in saved:
-        before[TRAINED_LENGTH] = saved[TRAINED_LENGTH]
+    usual = getattr(build_config(saved), "rope_parameters", None) or {}
+    if usual and "rope_type" not in usual:
+        if changes.keys() - usual.keys() or not all(isinstance(each, dict) for each in changes.values()):
+            raise UserError(
+                "this model has rope_parameters for each type of layer, as in "
+                f"+model.config.rope_parameters.{min(usual)}.rope_theta=1e6"
+            )
+        return usual | {
+            kind: _merged_rope(usual[kind], each, trained_length) for kind, each in changes.items()
+        }
+    return _merged_rope(usual, changes, trained_length)
+
+
+def _merged_rope(before: Fields, changes: Fields, trained_length: int | None) -> Fields:
+    before = _rope_type(before)
     changes = _rope_type(changes)
     kind = changes.get("rope_type", before.setdefault("rope_type", "default"))
     if kind != before["rope_type"]:  # the other type's settings mean nothing to this one
-        before = {key: before[key] for key in ("rope_theta", "partial_rotary_factor") if key in before}
+        before = {
+            key: value for key, value in before.items() if key.startswith(("rope_theta", "partial", "mrope"))
+        }
     rope = {key: value for key, value in (before | changes).items() if value is not None}
     if kind in ROPE_KEYS:
         known = ("rope_type", "rope_theta", "partial_rotary_factor", *ROPE_KEYS[kind])

@@ -15,14 +15,17 @@ from hydratron.config.schema import Config
 from hydratron.data import Batch
 from hydratron.engine.ranks import Ranks
 from hydratron.metrics.timers import Timers
-from hydratron.model.description import Description, balance_coefficient
-from hydratron.model.gpt import build_chunks, megatron_config
+from hydratron.model.architecture import Architecture
+from hydratron.model.balancing import balance_coefficient, router_bias_rate
+from hydratron.model.description import Description
+from hydratron.model.gpt import build_chunks
 from hydratron.model.head import LossFunction
 from hydratron.model.kernels.elementwise import choose_kernels
+from hydratron.model.megatron_config import megatron_config
 from hydratron.model.micro_batch import MicroBatch, to_micro_batch
-from hydratron.model.modules.attention import rotation_tables
 from hydratron.model.modules.context import BuildContext, Terms
 from hydratron.model.modules.custom import PlainModuleRunner
+from hydratron.model.modules.rotary import Rotary
 from hydratron.model.weights import Weights
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -37,27 +40,36 @@ class ParallelModel:
         arch, device, dtype = model.arch, ranks.device, DTYPES[cfg.trainer.precision]
         self.layout, self.seq_len, self.device, self.dtype = layout, seq_len, device, dtype
         self.micro_batch = cfg.trainer.micro_batch or 1
-        tables = rotation_tables(model.hf_config, arch.rotary_dim, seq_len) if arch.rope else ()
-        context = BuildContext(
-            arch,
-            layout,
-            megatron_config(model, layout, dtype),
-            choose_kernels(cfg.trainer.compile, device),
-            device,
-            timers,
-            cfg.seed,
-            seq_len,
-            rotation=tuple(table.to(device, dtype) for table in tables),
-            balance_coefficient=balance_coefficient(cfg.model, model.hf_config),
-        )
-        self.modules = build_chunks(context, cfg.trainer.recompute)
-        ranks.together(self._check_sublayers)
+        self.router_bias_rate = router_bias_rate(cfg.model, model)
+        kernels = choose_kernels(cfg.trainer.compile, device)
+        self.modules: list[Any]
+        if whole := model.whole:
+            from hydratron.model.hf.trial import Trial
+
+            ranks.from_first(lambda: Trial(model.hf_config, arch.vocab, seq_len, device).check_whole(whole))
+        if isinstance(arch, Architecture):
+            rotary = Rotary(arch, model.hf_config, seq_len, device, dtype)
+            settings, coefficient = (
+                megatron_config(arch, layout, dtype),
+                balance_coefficient(cfg.model, model),
+            )
+            context = BuildContext(
+                arch, layout, settings, kernels, device, timers, cfg.seed, seq_len, rotary, coefficient
+            )
+            self.modules = build_chunks(context, cfg.trainer.recompute)
+            ranks.together(self._check_sublayers)
+        else:
+            from hydratron.model.hf.chunk import TransformersChunk
+
+            self.modules = [TransformersChunk(cfg, model, layout, seq_len, kernels, device, dtype)]
+            arch = self.modules[0].arch
         zero, overlap = cfg.distributed.zero, cfg.distributed.overlap
         ddp_config = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
             use_distributed_optimizer=zero,
             overlap_grad_reduce=overlap,
-            overlap_param_gather=overlap and zero,
+            # Megatron waits for a parameter as its module is called, and transformers reads some directly.
+            overlap_param_gather=overlap and zero and model.backend == "native",
             align_param_gather=overlap and zero and layout.vpp > 1,
         )
         self.chunks = [

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from hydratron.model.tensors import NamedTensor, TensorSpec
@@ -88,6 +89,10 @@ class ParamShard:
         """`values` has one for each element of the range. Yields those of `named`, and their place in it."""
         for tile in self.own_tiles():
             yield from ((part.view(values, self.start), index) for part, index in tile.overlaps(named))
+
+
+def dtype_of(spec: TensorSpec, precision: torch.dtype) -> torch.dtype:
+    return getattr(torch, spec.dtype) if spec.dtype else precision
 
 
 def tiles_of(spec: TensorSpec, local: tuple[int, ...], tp_rank: int, ep_rank: int) -> list[Tile]:

@@ -17,12 +17,15 @@ _PREFIXES = {
     "attention": "self_attention.",
     "mlp_norm": "mlp.linear_fc1.layer_norm_",
     "mlp": "mlp.",
+    "post_attention_norm": "post_self_attn_layernorm.",
+    "post_mlp_norm": "post_mlp_layernorm.",
     "final_norm": "decoder.final_layernorm.",
     "ends": "",
+    "module": "transformers.",  # transformers' own module, whose names are whole
 }
 
 # `residual` is `normal`, scaled down by the depth. `own` is whatever the module's constructor put there.
-Init = Literal["normal", "residual", "ones", "zeros", "own"]
+Init = Literal["normal", "residual", "ones", "zeros", "log_uniform", "own"]
 
 
 class RowSpan(NamedTuple):
@@ -62,13 +65,14 @@ class TensorSpec:
     experts: int = 0
     role: str | None = None  # a key of `Family.modules`. Without one, `name` follows the slot's module.
     module_shape: tuple[int, ...] | None = None  # where the module's parameter is no vector or matrix
+    dtype: str | None = None  # where it is not the model's precision
 
     # `Architecture.tensors` fills in the rest.
     slot: str = "ends"
     layer: int | None = None
     stacked: int = 0  # the layers that a checkpoint holds as one tensor, if every layer has this one
     names: tuple[str, ...] = ()  # in transformers' files, for each part or for all; "{expert}" is a number
-    aliases: tuple[str, ...] = ()  # other names of all of it, as in transformers' modules
+    aliases: tuple[str, ...] = ()  # other names of all of it; first that of transformers' stack of experts
     transposed: bool = False  # transformers holds it as [inputs, outputs]
     frozen_names: frozenset[str] = frozenset()
 
@@ -84,7 +88,7 @@ class TensorSpec:
     @property
     def key(self) -> str:
         """Megatron's, without the layer's number."""
-        return LAYERS * (self.layer is not None) + _PREFIXES[self.slot] + self.name
+        return LAYERS * (self.layer is not None and self.slot != "module") + _PREFIXES[self.slot] + self.name
 
     @property
     def is_vocabulary(self) -> bool:
@@ -93,7 +97,7 @@ class TensorSpec:
     @property
     def is_frozen(self) -> bool:
         """Whether all of it is."""
-        return 0 < len(self.frozen_names) == len(self.names) * (self.experts or 1)
+        return 0 < len(self.frozen_names) == len(set(self.names)) * (self.experts or 1)
 
     @property
     def expert_indices(self) -> list[tuple[int, ...]]:
@@ -108,14 +112,18 @@ class TensorSpec:
 
     def named_tensors(self, expert: tuple[int, ...] | None = None) -> Iterator[NamedTensor]:
         """Those of one expert, or by default of all."""
-        for index, (part, name) in itertools.product(
-            self.expert_indices if expert is None else [expert], enumerate(self.names)
+        names = self.names * len(self.parts) if len(self.names) == 1 else self.names
+        for index, name in itertools.product(
+            self.expert_indices if expert is None else [expert], dict.fromkeys(names)
         ):
-            if len(self.names) == 1:  # all parts, one after the other
-                rows = sum(self.parts)
-                spans = [s._replace(part_row=s.part_row + sum(self.parts[: s.part])) for s in self.spans()]
-            else:
-                rows, spans = self.parts[part], [span for span in self.spans() if span.part == part]
+            firsts, rows = {}, 0  # parts of one name lie one after the other in it
+            for part in (part for part, each in enumerate(names) if each == name):
+                firsts[part], rows = rows, rows + self.parts[part]
+            spans = [
+                span._replace(part_row=span.part_row + firsts[span.part])
+                for span in self.spans()
+                if span.part in firsts
+            ]
             shape = (rows, *self.columns) if self.module_shape is None else self.module_shape
             name = name.replace("{expert}", str(*index))
             yield NamedTensor(name, shape[::-1] if self.transposed else shape, self, index, spans)
@@ -128,4 +136,5 @@ def linear_tensors(
     options = {"is_hidden_matrix": True} | options
     weight = TensorSpec(f"{name}.weight", parts, (inputs,), role=role, **options)
     cuts: dict[str, Any] = {"split": 0, "query_groups": weight.query_groups} if weight.split == 0 else {}
+    cuts["experts"] = weight.experts
     return [weight, *([TensorSpec(f"{name}.bias", parts, init="zeros", role=role, **cuts)] if bias else [])]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hydratron.config.compose import did_you_mean
 from hydratron.errors import UserError
-from hydratron.model.architecture import Architecture
+from hydratron.model.blueprint import Blueprint
 from hydratron.model.shards import ParamShard, tiles_of
 from hydratron.model.tensors import NamedTensor, TensorSpec
 from hydratron.model.weight_sources import WeightSource
@@ -21,7 +21,7 @@ from hydratron.model.weight_sources import WeightSource
 class Weights:
     """`names`, `get` and `set` deal in whole tensors, named and shaped as in transformers' files."""
 
-    def __init__(self, chunks: Sequence[Any], arch: Architecture, device: torch.device) -> None:
+    def __init__(self, chunks: Sequence[Any], arch: Blueprint, device: torch.device) -> None:
         self.arch, self.device = arch, device
         params = (param for chunk in chunks for param in chunk.parameters())
         self.shards = [_shard(param, number) for number, param in enumerate(params)]
@@ -78,8 +78,9 @@ class Weights:
 
         def fill_shard(shard: ParamShard) -> None:
             initial, flat = vars(shard.param).pop("initial", None), shard.flat
-            in_place = flat.is_cpu and flat.dtype == torch.float32
-            values = flat.zero_() if in_place else torch.zeros(len(flat))
+            exact = torch.float32 if flat.dtype == torch.bfloat16 else flat.dtype
+            in_place = flat.is_cpu and flat.dtype == exact
+            values = flat.zero_() if in_place else torch.zeros(len(flat), dtype=exact)
             if initial is not None:
                 values.copy_(initial.flatten())
             for tile in shard.tiles:

@@ -82,7 +82,7 @@ class Loss:
 
         def terms(rows: slice, labels: np.ndarray = labels) -> dict[str, float]:
             batch = to_micro_batch(Batch(tokens, labels, 0), rows, model.device)
-            sums = self(hidden[:, rows].contiguous(), Head(chunk.output_weight, chunk.context), batch)[1]
+            sums = self(hidden[:, rows].contiguous(), chunk.head(), batch)[1]
             if stateful:
                 self.objective.load_state_dict(copy.deepcopy(state))
             return {name: float(total) for name, total in sums.items()}

@@ -1,7 +1,7 @@
 """Each parameter's rate and weight decay, and the segments that follow from them."""
 
 from hydratron.config.optim import OptimConfig
-from hydratron.model.architecture import Architecture
+from hydratron.model.blueprint import Blueprint
 from hydratron.model.naming import check_patterns, matching
 from hydratron.model.shards import ParamShard
 from hydratron.model.tensors import NamedTensor
@@ -11,7 +11,7 @@ from hydratron.optim.rule import Segment, Settings
 class ParamGroups:
     """Where several groups match a parameter, a later one's setting replaces an earlier one's."""
 
-    def __init__(self, cfg: OptimConfig, arch: Architecture) -> None:
+    def __init__(self, cfg: OptimConfig, arch: Blueprint) -> None:
         self._cfg, self._members = cfg, {}
         for name, group in cfg.groups.items():
             check_patterns(f"optim.groups.{name}.match", group.match, arch.tensors)

@@ -43,7 +43,9 @@ class Muon(UpdateRule):
         super().attach(claim)
         for shard in claim.shards:
             spec = shard.spec
-            self._alike[spec.key, spec.parts, spec.query_groups, spec.split, shard.param.shape].append(shard)
+            self._alike[
+                spec.parts, spec.query_groups, spec.split, shard.param.shape, shard.param.dtype
+            ].append(shard)
 
     def step(self, update: Update) -> None:
         apply, momentum = 1 - update.skip, self._momentum
@@ -75,21 +77,21 @@ def _batches(shards: list[ParamShard]) -> Iterator[list[ParamShard]]:
 def _orthogonalise_in_place(shards: list[ParamShard]) -> None:
     spec, directions = shards[0].spec, [shard.param.main_grad for shard in shards]
     tp = 1 if spec.split is None else mpu.get_tensor_model_parallel_world_size()
-    row_cuts = tp if spec.split == 0 else 1
-    groups = spec.query_groups // row_cuts if spec.query_groups else 1
+    axis = 1 + (spec.split or 0)
     local = torch.stack(directions).to(shards[0].param.dtype)
-    # [matrices, query groups, rows of the fused parts, columns]
-    fused = local.view(-1, groups, local.shape[-2] // groups, local.shape[-1])
-    for part in fused.split([rows // row_cuts // groups for rows in spec.parts], dim=2):
-        whole = part.flatten(1, 2)
-        if tp > 1:
-            pieces = [torch.empty_like(whole := whole.contiguous()) for _ in range(tp)]
-            dist.all_gather(pieces, whole, group=mpu.get_tensor_model_parallel_group())
-            whole = torch.cat(pieces, 1 + (spec.split or 0))
-        update = orthogonalise(whole) * (ADAMW_UPDATE_RMS * math.sqrt(max(whole.shape[1:])))
-        mine = update.chunk(tp, 1 + (spec.split or 0))[mpu.get_tensor_model_parallel_rank() % tp]
-        part.copy_(mine.unflatten(1, (groups, -1)))
-    torch._foreach_copy_(directions, list(local))
+    whole = local.view(-1, *local.shape[-2:])
+    if tp > 1:
+        pieces = [torch.empty_like(whole) for _ in range(tp)]
+        dist.all_gather(pieces, whole, group=mpu.get_tensor_model_parallel_group())
+        whole = torch.cat(pieces, axis)
+    # The fused parts take turns: once for each query group, or else once for each rank's share.
+    turns = spec.query_groups or (tp if spec.split == 0 else 1)
+    for part in whole.unflatten(1, (turns, -1)).split([rows // turns for rows in spec.parts], dim=2):
+        matrices = part.flatten(1, 2)
+        update = orthogonalise(matrices) * (ADAMW_UPDATE_RMS * math.sqrt(max(matrices.shape[1:])))
+        part.copy_(update.unflatten(1, (turns, -1)))
+    mine = whole.chunk(tp, axis)[mpu.get_tensor_model_parallel_rank() % tp]
+    torch._foreach_copy_(directions, list(mine.view(local.shape)))
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from hydratron.optim.adamw import AdamW
 from hydratron.optim.groups import ParamGroups
 from hydratron.optim.guard import UpdateGuard
 from hydratron.optim.muon import Muon
+from hydratron.optim.router_balance import RouterBalance
 from hydratron.optim.rule import Claim, Update, UpdateRule, check_elementwise
 from hydratron.optim.torch_rule import TorchRule
 
@@ -64,7 +65,8 @@ class Optimizer:
             for shard in shards:
                 shard.moments = {name: torch.zeros_like(shard.precise) for name in rule.moments}
                 segments += (own := groups.segments(shard))
-                self._norm_parts += [part for each in own if shard.is_owner for part in each.grad.split(size)]
+                if shard.is_owner and not isinstance(rule, RouterBalance):
+                    self._norm_parts += [part for each in own for part in each.grad.split(size)]
             rule.attach(Claim(specs, shards, segments, groups.settings, weights, buffers, model.layout, zero))
             self.rules.append(rule)
             unclaimed = [spec for spec in unclaimed if not rule.claims(spec)]
@@ -89,8 +91,9 @@ class Optimizer:
 
 def _rules(cfg: OptimConfig, model: ParallelModel) -> list[UpdateRule]:
     rules = [BUILT_IN[kind](cfg) for kind in dict.fromkeys([cfg.kind, "adamw"])]
+    balance = RouterBalance(model.router_bias_rate)
     if cfg.rule is None:
-        return rules
+        return [balance, *rules]
     rule, name = cfg.rule.build(), cfg.rule.target
     if not isinstance(rule, UpdateRule):
         raise UserError(
@@ -99,7 +102,7 @@ def _rules(cfg: OptimConfig, model: ParallelModel) -> list[UpdateRule]:
     if not any(rule.claims(spec) for spec in model.weights.arch.tensors if not spec.is_frozen):
         raise UserError(f"{name} claims no tensor that is trained")
     check_elementwise(rule, name, model.device)
-    return [rule, *rules]
+    return [balance, rule, *rules]
 
 
 def _share_out(shard: ParamShard, sharded: Sequence[DistributedOptimizer]) -> None:
@@ -110,7 +113,7 @@ def _share_out(shard: ParamShard, sharded: Sequence[DistributedOptimizer]) -> No
         span = holder and holder._get_model_param_range_map(param)["param"]
         shard.start, shard.stop = (span.start, span.end) if span else (0, 0)
         shard.is_owner = not shard.is_copy
-    if param.dtype == torch.float32:
+    if param.dtype != torch.bfloat16:
         return
     if not param.requires_grad:  # kept on the host, so that checkpoints return a frozen weight unrounded
         shard.master = torch.zeros(param.numel()) if shard.is_owner else None

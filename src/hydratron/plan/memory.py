@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 from hydratron.config.layout import Layout
 from hydratron.config.schema import Config
-from hydratron.model.architecture import Architecture
+from hydratron.model.blueprint import Blueprint
 from hydratron.model.layers import Cost
 from hydratron.model.limits import CHUNK_LOGITS, MUON_BATCH_ELEMENTS
 from hydratron.model.tensors import TensorSpec
@@ -60,7 +60,7 @@ def usable_bytes(gpu_bytes: float) -> float:
 
 
 def stage_memory(
-    arch: Architecture, layout: Layout, footprint: Footprint, global_batch: int, micro_batch: int, device: str
+    arch: Blueprint, layout: Layout, footprint: Footprint, global_batch: int, micro_batch: int, device: str
 ) -> list[Memory]:
     """For a rank of each pipeline stage."""
     micro_batches = global_batch // layout.dp // micro_batch
@@ -74,7 +74,7 @@ def stage_memory(
     ]
 
 
-def local_elements(spec: TensorSpec, arch: Architecture, layout: Layout) -> int:
+def local_elements(spec: TensorSpec, arch: Blueprint, layout: Layout) -> int:
     """Of one tensor, on a rank that holds a part of it."""
     rows = arch.padded_vocab(layout.tp) if spec.is_vocabulary else spec.shape[0]
     return (
@@ -86,9 +86,9 @@ def local_elements(spec: TensorSpec, arch: Architecture, layout: Layout) -> int:
 
 
 @lru_cache(1024)
-def _stage_tensors(arch: Architecture, layout: Layout, pp_rank: int) -> list[tuple[TensorSpec, int]]:
+def _stage_tensors(arch: Blueprint, layout: Layout, pp_rank: int) -> list[tuple[TensorSpec, int]]:
     """Each with its elements on a rank."""
-    layers = {number for chunk in layout.chunk_layers(len(arch.layers), pp_rank) for number in chunk}
+    layers = {number for chunk in layout.chunk_layers(arch.depth, pp_rank) for number in chunk}
     first, last = pp_rank == 0, pp_rank == layout.pp - 1
     ends = {"embedding": first or (last and arch.tied), "positions": first}
     return [
@@ -99,7 +99,7 @@ def _stage_tensors(arch: Architecture, layout: Layout, pp_rank: int) -> list[tup
 
 
 @lru_cache(1024)
-def state_bytes(arch: Architecture, layout: Layout, footprint: Footprint, pp_rank: int) -> dict[str, int]:
+def state_bytes(arch: Blueprint, layout: Layout, footprint: Footprint, pp_rank: int) -> dict[str, int]:
     """Exact. With `zero` the optimizer's is the mean over replicas, and buffer alignment is left out."""
     elements, trained, optimizer = 0, 0, 0.0
     for spec, local in _stage_tensors(arch, layout, pp_rank):
@@ -118,7 +118,7 @@ def state_bytes(arch: Architecture, layout: Layout, footprint: Footprint, pp_ran
 
 
 def activation_bytes(
-    arch: Architecture,
+    arch: Blueprint,
     layout: Layout,
     footprint: Footprint,
     micro_batch: int,
@@ -138,7 +138,7 @@ def activation_bytes(
 
 
 def scratch_bytes(
-    arch: Architecture, layout: Layout, footprint: Footprint, micro_batch: int, pp_rank: int, device: str
+    arch: Blueprint, layout: Layout, footprint: Footprint, micro_batch: int, pp_rank: int, device: str
 ) -> int:
     """What lives only within one operation. The loss, a layer and Muon take turns, so the largest counts."""
     size, tokens = footprint.element_bytes, micro_batch * footprint.seq_len // layout.cp
@@ -153,7 +153,7 @@ def scratch_bytes(
         # Logits, their gradient, and two fp32 copies within the softmax.
         needs.append(logits * (2 * size + 8) + (vocabulary + 2 * tokens) * arch.hidden * size)
     if footprint.optimizer == "muon":
-        batch = max(local, min(MUON_BATCH_ELEMENTS, local * len(arch.layers) // layout.pp))
+        batch = max(local, min(MUON_BATCH_ELEMENTS, local * arch.depth // layout.pp))
         needs.append(batch * (1 if widest.split is None else layout.tp) * (4 + 5 * size))
     return round(max(needs))
 
@@ -172,15 +172,12 @@ def _most_in_flight(chunks: list[float], layout: Layout, micro_batches: int, pp_
 
 
 @lru_cache(1024)
-def layer_costs(arch: Architecture, layout: Layout, seq_len: int, micro_batch: int) -> list[list[Cost]]:
-    distinct = {
-        layer: [each.cost(layout, seq_len, micro_batch) for each in layer] for layer in set(arch.layers)
-    }
-    return [distinct[layer] for layer in arch.layers]
+def layer_costs(arch: Blueprint, layout: Layout, seq_len: int, micro_batch: int) -> list[list[Cost]]:
+    return arch.layer_costs(layout, seq_len, micro_batch)
 
 
 @lru_cache(1024)
-def _layer_bytes(arch: Architecture, layout: Layout, footprint: Footprint, micro_batch: int) -> list[float]:
+def _layer_bytes(arch: Blueprint, layout: Layout, footprint: Footprint, micro_batch: int) -> list[float]:
     """What each layer saves for a token."""
     return [
         sum(cost.saved * footprint.element_bytes + 4 * cost.saved_fp32 for cost in costs)
@@ -189,17 +186,17 @@ def _layer_bytes(arch: Architecture, layout: Layout, footprint: Footprint, micro
 
 
 def choose_micro_batch(
-    arch: Architecture, layout: Layout, footprint: Footprint, global_batch: int, gpu_bytes: int | None
+    arch: Blueprint, layout: Layout, footprint: Footprint, global_batch: int, gpu_bytes: int | None
 ) -> int:
     """The largest that fits, up to the size beyond which a device gains nothing."""
     sizes = layout.micro_batches(global_batch)
     rows, device = global_batch // layout.dp, "cuda" if gpu_bytes else "cpu"
 
-    top_k = max(getattr(layer.mlp, "top_k", 1) for layer in arch.layers)
-
     def good(size: int) -> bool:
         tokens = size * footprint.seq_len // layout.cp
-        copies = 1 if gpu_bytes else top_k  # each expert takes one, and a CPU's cache is small
+        copies = (
+            1 if gpu_bytes else max(1, arch.experts_per_token)
+        )  # each expert takes one, and a CPU's cache is small
         if tokens * copies > MOST_TOKENS[device]:
             return False
         if layout.pp > 1 and rows // size < 4 * layout.pp:  # fewer would leave the pipeline mostly idle

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from hydratron.config.layout import Layout, Shape, possible_layouts
 from hydratron.metrics.devices import Gpu
-from hydratron.model.architecture import Architecture
+from hydratron.model.blueprint import Blueprint
 from hydratron.model.layers import Cost
 from hydratron.plan.memory import MOST_TOKENS, Footprint, layer_costs, stage_memory, state_bytes
 
@@ -45,7 +45,7 @@ class Option:
 
 
 def ranked_options(
-    arch: Architecture, shape: Shape, footprint: Footprint, global_batch: int, cluster: Cluster
+    arch: Blueprint, shape: Shape, footprint: Footprint, global_batch: int, cluster: Cluster
 ) -> list[Option]:
     """Each layout that fits, once, with its fastest micro-batch and choice of recomputation."""
     best = []
@@ -57,7 +57,7 @@ def ranked_options(
 
 
 def _fitting(
-    arch: Architecture, layout: Layout, settings: Footprint, global_batch: int, cluster: Cluster
+    arch: Blueprint, layout: Layout, settings: Footprint, global_batch: int, cluster: Cluster
 ) -> Iterator[Option]:
     for footprint in (replace(settings, recompute=False), replace(settings, recompute=True)):
         for size in layout.micro_batches(global_batch):
@@ -71,7 +71,7 @@ def _fitting(
 
 
 def step_seconds(
-    arch: Architecture,
+    arch: Blueprint,
     layout: Layout,
     footprint: Footprint,
     global_batch: int,

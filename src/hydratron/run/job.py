@@ -25,6 +25,7 @@ class TrainingJob:
     spent: float = 0.0  # seconds of trainer.time_limit that the sweep's earlier jobs used
     typed: frozenset[str] = frozenset()  # the keys that the command line set
     siblings: tuple[Path, ...] = ()  # the sweep's earlier jobs that this one is compared with
+    model_folder: Path | None = None  # where the launcher has fetched it already
 
     @classmethod
     def of(cls, cfg: Config, run_dir: Path, hydra_config: Any = None) -> Self:

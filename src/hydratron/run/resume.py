@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 FIX = "Restore the old values to continue it, or name a new run_dir."
 # The keys that may change in the middle of a run, but make it another run than a new one would be.
 _ALTERS_TRAINING = re.compile(
-    r"(optim|objective|callbacks|code\.digests)\..*|model\.(aux_loss|config\..*)|data\.sources\..*\.weight"
+    r"(optim|objective|callbacks|code\.digests)\..*|model\.(aux_loss|router_bias_rate|config\..*)|data\.sources\..*\.weight"
     r"|trainer\.(steps|epochs|global_batch|precision|skip_spikes)"
 )
 # These say how a job is run and not what it learns, so they may change when it continues.
@@ -46,7 +46,7 @@ def check_continuation(state: dict[str, Any], cfg: Config) -> dict[str, str]:
         if changes.pop(key := f"code.digests.{name}", None) and f"{name}._target_" not in changes:
             changes[key] = f"the source of {plugin.target} was edited"
     fixed = ["seed", "optim.kind", "optim.torch._target_", "optim.rule._target_", "optim.scope"]
-    fixed += ["model.pretrained", "model.freeze"]
+    fixed += ["model.pretrained", "model.revision", "model.freeze"]
     if "blend" not in (old.data.kind, cfg.data.kind):
         fixed.append("data.kind")
     # These gave the first weights. They may move, but naming other weights now would have no effect.

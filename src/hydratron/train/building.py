@@ -72,13 +72,15 @@ def stateful_plugins(cfg: Config, loss: Loss, callbacks: Callbacks, model: Paral
     return stateful
 
 
-def build_saver(start: Start, state: TrainState) -> Saver:
+def build_saver(start: Start, state: TrainState, carried: dict[str, bytes]) -> Saver:
     """Refuses a run whose checkpoints could not be written."""
     job, cfg, corpus, files = start.job, start.job.cfg, start.corpus, {}
     if state.ranks.rank == 0:
         # A checkpoint's files also know the stop tokens of conversations that are now paused.
         source = start.checkpoint / MODEL_FILES if start.checkpoint else start.inputs.source
-        files = model_files(start.inputs.model.hf_config, corpus.tokenizer, source, corpus.stop_tokens)
+        files = carried | model_files(
+            start.inputs.model.hf_config, corpus.tokenizer, source, corpus.stop_tokens
+        )
         for plugin in cfg.model.sublayers.values():
             files |= {
                 f"{CODE}/{name}": path.read_bytes() for name, path in source_files(plugin.target).items()

@@ -50,9 +50,9 @@ def train(job: TrainingJob, stop: StopRequest, store: Any = None) -> Outcome:
         state = TrainState(
             model.weights, optimizer, stateful_plugins(cfg, loss, callbacks, model), layout, ranks
         )
-        set_weights(start, state)
+        carried = set_weights(start, state)
         ranks.together(lambda: loss.check(model))
-        saver = build_saver(start, state)
+        saver = build_saver(start, state, carried)
         step = TrainStep(cfg.optim, model, loss, optimizer, timers)
 
         # Fit.

@@ -81,6 +81,7 @@ class Recorder:
                 "run_id": self._start.record["id"],
                 "config": self._cfg.stored(),
                 "precision": self._start.precision,
+                "backend": self._start.inputs.model.backend,
                 "progress": asdict(self._progress),
                 "guard": self.guard,
                 "data": self._stream.state_dict(),

@@ -3,6 +3,7 @@
 import logging
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from hydratron.run.resume import (
     unused_changes,
 )
 from hydratron.train.divergence import check_result
+from hydratron.train.downloads import fetch_once
 from hydratron.train.inputs import RunInputs, find_inputs, identity, model_folder, saved_identity
 from hydratron.train.legacy import NOTICE, legacy_sibling, with_legacy_evaluation, with_legacy_rope
 from hydratron.train.logs import LogFile
@@ -60,7 +62,8 @@ def find_start(job: TrainingJob, ranks: Ranks, stack: ExitStack) -> Start:
     if precedent and began_as_legacy(precedent["data"]):
         cfg = with_legacy_rope(with_legacy_evaluation(job, precedent), precedent)
         log.info(NOTICE)
-    inputs = find_inputs(cfg, model_folder(cfg, job.run_dir), checkpoint)
+    fetch = partial(fetch_once, ranks)
+    inputs = find_inputs(cfg, job.model_folder or model_folder(cfg, job.run_dir, fetch), checkpoint, fetch)
     corpus = stack.enter_context(inputs.open_corpus(cfg, precedent.get("data")))
     if cfg.trainer.epochs:
         left = cfg.trainer.steps_for(corpus.epoch_rows(), progress.tokens // corpus.seq_len)

@@ -10,17 +10,27 @@ import numpy as np
 from hydratron.config.schema import Config
 from hydratron.data import load_tokenizer, needs_tokenizer
 from hydratron.errors import UserError
-from hydratron.model.hub import read_config
+from hydratron.model.pretrained.configs import text_fields
+from hydratron.model.pretrained.hub import Download, Fetch
 from hydratron.run.checkpoints import MODEL_FILES, read_state
 
 log = logging.getLogger(__name__)
 
-_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+)
 _SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _LEAST_SHARED = 0.9  # of the ids; a chat model's tokenizer renames a few of its base model's
 
 
-def choose_tokenizer(cfg: Config, source: Path | None, checkpoint: Path | None, parent: Path | None) -> Any:
+def choose_tokenizer(
+    cfg: Config, source: Path | None, checkpoint: Path | None, parent: Path | None, fetch: Fetch
+) -> Any:
     """`source` is a transformers model's folder, `checkpoint` the run's own, `parent` its init_from."""
     name = cfg.data.tokenizer or (str(source) if _has_tokenizer(source) else None)
     if name is None and not needs_tokenizer(cfg.data):
@@ -36,7 +46,9 @@ def choose_tokenizer(cfg: Config, source: Path | None, checkpoint: Path | None, 
         if name == had == "demo" and _has_tokenizer(trained_with):
             name = str(trained_with)  # another build of Python would train another one
 
-    tokenizer = load_tokenizer(name, cfg.data.cache_dir)
+    tokenizer = load_tokenizer(
+        str(source) if name == cfg.model.path else _local(name, fetch), cfg.data.cache_dir
+    )
     if not checkpoint and name != str(trained_with) and _has_tokenizer(trained_with):
         _warn_if_foreign(tokenizer, name, str(trained_with))
     return tokenizer
@@ -50,8 +62,17 @@ def token_ids(cfg: Config, source: Path | None, tokenizer: Any) -> dict[str, int
     return {name: getattr(tokenizer, name, None) for name in _SPECIAL_IDS} | {"pad_token_id": None}
 
 
+def _local(name: str, fetch: Fetch) -> str:
+    if name == "demo" or name.startswith(("/", ".", "~")) or Path(name).exists():
+        return name
+    try:
+        return str(fetch(Download("data.tokenizer", name)))
+    except UserError as error:
+        raise UserError(f"The tokenizer {name} cannot be loaded: {error}") from None
+
+
 def _keeps_its_ids(cfg: Config, source: Path, tokenizer: Any) -> bool:
-    saved = read_config(source / "config.json")
+    saved = text_fields(source)
     if tokenizer is None:
         asked = cfg.model.vocab_size or cfg.model.config.get("vocab_size")
         return asked in (None, saved.get("vocab_size"))

@@ -7,6 +7,7 @@ from transformers.utils import logging
 
 from hydratron.checkpoint.export import default_dtype, sound_checkpoint
 from hydratron.checkpoint.hf_model import load_hf_model
+from hydratron.checkpoint.model_files import saved_model
 from hydratron.data import load_tokenizer
 from hydratron.errors import UserError
 from hydratron.run.checkpoints import MODEL_FILES
@@ -30,8 +31,8 @@ def run(run_dir: Path, prompt: str, max_tokens: int, temperature: float, seed: i
         ids = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=False)
     else:
         ids = tokenizer(prompt)["input_ids"] or [tokenizer.eos_token_id]
-    positions = model.config.max_position_embeddings
-    if not hasattr(model.config, "rope_parameters") and len(ids) + max_tokens > positions:
+    positions = saved_model(checkpoint).arch.position_limit
+    if positions and len(ids) + max_tokens > positions:
         raise UserError(f"the model has {positions} positions; lower --max-tokens")
     inputs = torch.tensor([ids], device=model.device)
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}

@@ -46,6 +46,10 @@ def read_inputs(composed: DictConfig) -> PlanInputs:
     inputs.check_length(seq_len)
     if cfg.optim.torch or cfg.optim.rule:
         assumptions.append("your optimizer keeps as much state as AdamW")
+    if inputs.model.backend == "transformers":
+        assumptions.append(
+            "transformers' layers keep the input and output of each matrix, and no attention scores"
+        )
     if cfg.model.sublayers:
         assumptions.append("your sublayers keep as many activations as those that they replace")
     return PlanInputs(cfg, inputs.model, seq_len, steps, assumptions)

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from hydratron.errors import UserError
 from hydratron.model.architecture import Architecture
 from hydratron.model.naming import Naming
+
+NATIVE_TYPES = tuple(module.name for module in pkgutil.iter_modules(__path__))
 
 
 @dataclass(frozen=True)
@@ -19,12 +20,10 @@ class Family:
     # The config fields that are honoured. Any other field of the family must keep its default.
     fields: frozenset[str]
     naming: Naming
-    # Fields that say nothing about the language model.
+    # Fields that do not change what transformers computes.
     irrelevant: frozenset[str] = frozenset()
+    partial_rotary: bool = False  # whether transformers honours partial_rotary_factor
 
 
-def family_of(model_type: Any) -> Family:
-    known = [module.name for module in pkgutil.iter_modules(__path__)]
-    if model_type not in known:
-        raise UserError(f"the architecture {model_type!r} is not supported; these are: {', '.join(known)}")
+def family_of(model_type: str) -> Family:
     return importlib.import_module(f"{__name__}.{model_type}").FAMILY

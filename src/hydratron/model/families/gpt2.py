@@ -41,6 +41,7 @@ def describe(config: Any) -> Architecture:
         layers=(Layer(norm, attention, norm, mlp),) * config.n_layer,
         final_norm=norm,
         max_positions=config.n_positions,
+        position_limit=config.n_positions,
         rope=None,
         rotary_dim=0,
         tied=config.tie_word_embeddings,

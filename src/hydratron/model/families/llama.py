@@ -1,6 +1,6 @@
 """Llama, with SmolLM2 and Llama 3. Most other families are described as changes to it."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -48,7 +48,7 @@ MODULES = {
 NAMING = Naming(MODULES)
 
 
-def llama_like(config: Any, windows: Iterable[int | None] = (), mlp: Sublayer | None = None) -> Architecture:
+def llama_like(config: Any, windows: Sequence[int | None] = (), mlp: Sublayer | None = None) -> Architecture:
     """`windows` has each layer's sliding window."""
     hidden, heads = config.hidden_size, config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or hidden // heads
@@ -56,10 +56,14 @@ def llama_like(config: Any, windows: Iterable[int | None] = (), mlp: Sublayer | 
     attention = Attention(hidden, heads, config.num_key_value_heads, head_dim)
     mlp = mlp or Mlp(hidden, config.intermediate_size, config.hidden_act)
     windows = windows or [None] * config.num_hidden_layers
+    types = [None] * len(windows) if "rope_type" in config.rope_parameters else config.layer_types
+    attentions = [
+        replace(attention, window=size, layer_type=kind) for size, kind in zip(windows, types, strict=True)
+    ]
     return Architecture(
         vocab=config.vocab_size,
         hidden=hidden,
-        layers=tuple(Layer(norm, replace(attention, window=window), norm, mlp) for window in windows),
+        layers=tuple(Layer(norm, each, norm, mlp) for each in attentions),
         final_norm=norm,
         max_positions=config.max_position_embeddings,
         rope=dict(config.rope_parameters),
@@ -87,10 +91,16 @@ def layer_windows(config: Any) -> tuple[int | None, ...]:
     return tuple(windows[kind] for kind in config.layer_types)
 
 
+def with_attention_bias(arch: Architecture, config: Any) -> Architecture:
+    return arch.changing("attention", qkv_bias=config.attention_bias, proj_bias=config.attention_bias)
+
+
+def with_biases(arch: Architecture, config: Any) -> Architecture:
+    return with_attention_bias(arch, config).changing("mlp", bias=config.mlp_bias)
+
+
 def describe(config: Any) -> Architecture:
-    bias = config.attention_bias
-    arch = llama_like(config).changing("attention", qkv_bias=bias, proj_bias=bias)
-    return arch.changing("mlp", bias=config.mlp_bias)
+    return with_biases(llama_like(config), config)
 
 
 FAMILY = Family(

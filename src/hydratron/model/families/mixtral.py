@@ -17,11 +17,11 @@ MODULES = {
     "expert_fc1": (EXPERT + "w1", EXPERT + "w3"),
     "expert_fc2": (EXPERT + "w2",),
 }
-PARAMETERS = {
-    "router": llama.LAYER + "mlp.gate.weight",
+EXPERT_STACKS = {
     "expert_fc1": llama.LAYER + "mlp.experts.gate_up_proj",
     "expert_fc2": llama.LAYER + "mlp.experts.down_proj",
 }
+PARAMETERS = {"router": llama.LAYER + "mlp.gate.weight", **EXPERT_STACKS}
 
 
 def describe(config: Any) -> Architecture:

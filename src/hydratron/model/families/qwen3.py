@@ -15,8 +15,8 @@ MODULES = {
 
 
 def with_qk_norm(arch: Architecture, config: Any) -> Architecture:
-    bias, norm = config.attention_bias, Norm(arch.rotary_dim, config.rms_norm_eps)
-    return arch.changing("attention", qkv_bias=bias, proj_bias=bias, qk_norm=norm)
+    norm = Norm(arch.rotary_dim, config.rms_norm_eps)
+    return llama.with_attention_bias(arch, config).changing("attention", qk_norm=norm)
 
 
 FAMILY = Family(

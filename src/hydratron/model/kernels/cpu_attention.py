@@ -21,9 +21,9 @@ def suits(q: Tensor) -> bool:
     return takes_onednn(q) and q.shape[2] >= SHORTEST and q.shape[2] % BLOCK == 0
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     """On [rows, heads, positions, head size]."""
-    grouped = (q * q.shape[-1] ** -0.5).unflatten(1, (k.shape[1], -1))
+    grouped = (q * scale).unflatten(1, (k.shape[1], -1))
     return _Blocked.apply(grouped, k.contiguous(), v.contiguous()).flatten(1, 2)
 
 

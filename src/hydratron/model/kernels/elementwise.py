@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hydratron.errors import UserError
+from hydratron.model.layers.experts import ClampedSwiGlu
 
 log = logging.getLogger(__name__)
 
@@ -21,13 +22,17 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "swish": F.silu,
     "relu": F.relu,
+    "relu2": lambda x: F.relu(x).square(),
     "gelu": F.gelu,
     "gelu_new": functools.partial(F.gelu, approximate="tanh"),
     "gelu_pytorch_tanh": functools.partial(F.gelu, approximate="tanh"),
 }
 
 
-def activate(x: Tensor, activation: str, gated: bool) -> Tensor:
+def activate(x: Tensor, activation: str | ClampedSwiGlu, gated: bool) -> Tensor:
+    if not isinstance(activation, str):
+        (gate, up), (alpha, limit) = x.unflatten(-1, (-1, 2)).unbind(-1), activation
+        return F.silu(gate.clamp(max=limit) * alpha) * (up.clamp(-limit, limit) + 1) / alpha
     if not gated:
         return _ACTIVATIONS[activation](x)
     gate, up = x.chunk(2, dim=-1)
@@ -55,7 +60,7 @@ class _SwiGlu(torch.autograd.Function):
         return grad_x
 
 
-def _activate_eagerly(x: Tensor, activation: str, gated: bool) -> Tensor:
+def _activate_eagerly(x: Tensor, activation: str | ClampedSwiGlu, gated: bool) -> Tensor:
     return _SwiGlu.apply(x) if gated and activation == "silu" else activate(x, activation, gated)
 
 
@@ -75,15 +80,27 @@ class _CpuRmsNorm(torch.autograd.Function):
         grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
             grad, x, weight.shape, torch.zeros_like(scale), scale, weight.float(), None, [True, True, False]
         )
-        return grad_x.add_((grad @ weight).unsqueeze(-1) * scale / len(weight)), grad_weight, None
+        return (
+            grad_x.add_((grad @ weight.to(grad.dtype)).unsqueeze(-1) * scale / len(weight)),
+            grad_weight,
+            None,
+        )
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _CpuRmsNorm.apply(x, weight, eps) if x.is_cpu else F.rms_norm(x, weight.shape, weight, eps)
+def rms_norm(x: Tensor, weight: Tensor, eps: float, zero_centered: bool = False) -> Tensor:
+    if zero_centered:  # in fp32, as bf16 would round away a small weight beside the 1
+        weight = 1 + weight.float()
+    if x.is_cpu:
+        return _CpuRmsNorm.apply(x, weight, eps)
+    return F.rms_norm(x.to(weight.dtype), weight.shape, weight, eps).to(x.dtype)
 
 
 def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), signed_sin)
+    """The first channels, as many as the tables have."""
+    if (size := cos.shape[-1]) < x.shape[-1]:
+        rotated, rest = x.split([size, x.shape[-1] - size], -1)
+        return torch.cat([rotate(rotated, cos, signed_sin), rest], -1)
+    return torch.addcmul(x * cos, x.roll(size // 2, -1), signed_sin)
 
 
 def softmax_scores(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:

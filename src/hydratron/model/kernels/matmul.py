@@ -72,31 +72,34 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, is_only_use: b
 
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, counts: list[int]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, counts: list[int], transposed: bool) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.weight, ctx.counts = weight, counts
-        return _each(x.split(counts), weight, counts)
+        ctx.weight, ctx.counts, ctx.transposed = weight, counts, transposed
+        return _each(x.split(counts), weight.mT if transposed else weight, counts)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         weight, grads = ctx.weight, [_padded(group) for group in grad.split(ctx.counts)]
+        grad_x = _each(grads, weight if ctx.transposed else weight.mT, ctx.counts)
         if not weight.requires_grad:
-            return _each(grads, weight.mT, ctx.counts), None, None
-        for group in zip(weight.main_grad, grads, ctx.saved_tensors[0].split(ctx.counts), strict=True):
-            add_weight_grad(*group)
-        return _each(grads, weight.mT, ctx.counts), already_added(weight), None
+            return grad_x, None, None, None
+        for total, *factors in zip(
+            weight.main_grad, grads, ctx.saved_tensors[0].split(ctx.counts), strict=True
+        ):
+            add_weight_grad(total, *(factors[::-1] if ctx.transposed else factors))
+        return grad_x, already_added(weight), None, None
 
 
 def _each(groups: Sequence[Tensor], weights: Tensor, counts: list[int]) -> Tensor:
     return torch.cat([project(x, weight)[:n] for x, weight, n in zip(groups, weights, counts, strict=True)])
 
 
-def grouped_linear(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+def grouped_linear(x: Tensor, weight: Tensor, counts: Tensor, transposed: bool = False) -> Tensor:
     """The first `counts[0]` rows of `x` through `weight[0]`, the next `counts[1]` through `weight[1]`, ..."""
     aligned = not any(size % 8 for size in weight.shape[1:])
     if not (x.is_cuda and x.dtype == torch.bfloat16 and aligned and len(x)):
-        return _GroupedLinear.apply(x, weight, counts.tolist())
-    matrices = weight.mT
+        return _GroupedLinear.apply(x, weight, counts.tolist(), transposed)
+    matrices = weight.view_as(weight) if transposed else weight.mT
     if torch.is_grad_enabled() and weight.requires_grad:
         # On some GPUs the kernel leaves an empty group's gradient unwritten (pytorch/pytorch#172439).
         matrices.register_hook(lambda grad: grad.masked_fill((counts == 0)[:, None, None], 0))

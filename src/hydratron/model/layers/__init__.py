@@ -41,12 +41,18 @@ class Sublayer(ABC):
 
 
 class Layer(NamedTuple):
-    """Two pre-norm residual blocks. The fields are the layer's slots."""
+    """Two residual blocks, each with a norm before it, after it, or both. The fields are the slots."""
 
-    attention_norm: Sublayer
+    attention_norm: Sublayer | None
     attention: Sublayer
-    mlp_norm: Sublayer
+    mlp_norm: Sublayer | None
     mlp: Sublayer
+    post_attention_norm: Sublayer | None = None
+    post_mlp_norm: Sublayer | None = None
+
+    def slots(self) -> dict[str, Sublayer]:
+        """Those that are filled."""
+        return {slot: sublayer for slot, sublayer in self._asdict().items() if sublayer is not None}
 
 
 def matrix_flops(sublayer: Sublayer) -> float:

@@ -12,9 +12,8 @@ from hydratron.config.schema import ModelConfig, SublayerPlugin
 from hydratron.errors import UserError
 from hydratron.model.architecture import Architecture
 from hydratron.model.layers import Cost, Sublayer, matrix_flops
+from hydratron.model.layers.delta_net import DeltaNet
 from hydratron.model.tensors import TensorSpec
-
-_SLOTS = {"attention": ("attention",), "mlp": ("mlp",), "norm": ("attention_norm", "mlp_norm")}
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,9 +68,16 @@ def with_custom_sublayers(arch: Architecture, cfg: ModelConfig, config: Any) -> 
         if max(plugin.layers or [0]) >= len(layers):
             raise UserError(f"model.{kind}.layers={plugin.layers}: the layers are 0 to {len(layers) - 1}")
         for number in set(plugin.layers or range(len(layers))):
+            if kind == "attention" and isinstance(layers[number].attention, DeltaNet):
+                others = [n for n, each in enumerate(arch.layers) if not isinstance(each.attention, DeltaNet)]
+                raise UserError(
+                    f"layer {number} has a gated delta net and no attention to replace; "
+                    f"set model.attention.layers to some of {others}"
+                )
             slots = {
-                slot: _describe(plugin, config, number, getattr(layers[number], slot))
-                for slot in _SLOTS[kind]
+                slot: _describe(plugin, config, number, original)
+                for slot, original in layers[number].slots().items()
+                if slot.endswith(kind)
             }
             layers[number] = layers[number]._replace(**slots)
         if kind == "norm" and plugin.layers is None:

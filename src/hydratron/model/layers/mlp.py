@@ -8,7 +8,7 @@ from hydratron.errors import UserError
 from hydratron.model.layers import Cost, Sublayer, matrix_flops
 from hydratron.model.tensors import TensorSpec, linear_tensors
 
-ACTIVATIONS = ("silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu")
+ACTIVATIONS = ("silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "relu2")
 
 
 def check_activation(name: str) -> None:

@@ -15,10 +15,11 @@ class Norm(Sublayer):
     size: int
     eps: float
     rms: bool = True
+    zero_centered: bool = False  # the gain is 1 + weight
 
     def tensors(self) -> list[TensorSpec]:
         bias = [] if self.rms else [TensorSpec("bias", (self.size,), init="zeros")]
-        return [TensorSpec("weight", (self.size,), init="ones"), *bias]
+        return [TensorSpec("weight", (self.size,), init="zeros" if self.zero_centered else "ones"), *bias]
 
     def cost(self, layout: Layout, seq_len: int, micro_batch: int) -> Cost:
         return Cost(0, self.size / layout.sequence_cuts, saved_fp32=1)

@@ -10,7 +10,8 @@ from hydratron.config.layout import Layout
 from hydratron.metrics.timers import Timers
 from hydratron.model.architecture import Architecture
 from hydratron.model.kernels.elementwise import Kernels
-from hydratron.model.modules.linear import ColumnLinear, RowLinear
+from hydratron.model.modules.linear import ColumnLinear, RowLinear, WholeLinear
+from hydratron.model.modules.rotary import Rotary
 from hydratron.model.tensors import TensorSpec
 
 Terms = dict[str, Tensor]  # for the metrics: this rank's share of sums over the supervised tokens
@@ -21,9 +22,9 @@ STEP_METRICS = ("tokens", "lr", "grad_norm", "skipped")  # a term of such a name
 class LayerInputs:
     """What every sublayer may read of a micro-batch. None of them changes it."""
 
-    rotation: (
-        tuple[Tensor, Tensor] | None
-    )  # cosines and signed sines, [all positions, rows or 1, 1, head size]
+    positions: Tensor  # [all positions, rows or 1], counted from each document's start
+    # By layer type: cosines and signed sines, [all positions, rows or 1, 1, rotated channels].
+    rotations: dict[str | None, tuple[Tensor, ...]]
     document_lengths: list[int] | None  # row after row; None where each row is one document
     row_weights: Tensor  # [rows]: the supervised tokens in each
 
@@ -40,7 +41,7 @@ class BuildContext:
     timers: Timers
     seed: int
     seq_len: int
-    rotation: tuple[Tensor, ...]  # as in `LayerInputs`, but [positions, head size]; empty without RoPE
+    rotary: Rotary
     balance_coefficient: float
     layer: int | None = None
     slot: str = "ends"
@@ -53,6 +54,9 @@ class BuildContext:
     def linear(self, name: str) -> nn.Module:
         """Tensor-parallel, along the axis that its weight's description names."""
         spec, has_bias = self.specs[f"{name}.weight"], f"{name}.bias" in self.specs
+        if spec.split is None:
+            bias = self.parameter(f"{name}.bias") if has_bias else None
+            return WholeLinear(self.parameter(f"{name}.weight"), bias)
         kind = ColumnLinear if spec.split == 0 else RowLinear
         module = kind(self.megatron_config, spec.shape[1], spec.shape[0], has_bias)
         for ending, param in module.named_parameters():
@@ -60,10 +64,13 @@ class BuildContext:
         return module
 
     def parameter(self, name: str) -> nn.Parameter:
-        """A tensor that `tp` does not cut: all of it, or this rank's experts."""
+        """This rank's rows of a tensor, or its experts."""
         spec = self.specs[name]
         experts = (spec.experts // self.layout.ep,) if spec.experts else ()
-        param = nn.Parameter(torch.empty(*experts, *spec.shape, dtype=self.megatron_config.params_dtype))
+        rows = spec.shape[0] // (1 if spec.split is None else self.layout.tp)
+        param = nn.Parameter(
+            torch.empty(*experts, rows, *spec.columns, dtype=self.megatron_config.params_dtype)
+        )
         return self.bind(param, name)
 
     def bind(self, param: nn.Parameter, name: str) -> nn.Parameter:

@@ -67,11 +67,7 @@ class PlainModuleRunner(nn.Module):
         return torch.cat(outs, 1).view(x.shape), joined
 
     def _sequences(self, x: Tensor) -> tuple[Tensor, Terms]:
-        rotation = None
-        if self.context.rotation and not self.tokenwise:
-            cos, signed_sin = (table[None, : x.shape[1]] for table in self.context.rotation)
-            rotation = cos, signed_sin[..., cos.shape[-1] // 2 :].repeat(1, 1, 2)
-        return self.call(x.contiguous(), rotation)
+        return self.call(x.contiguous(), None if self.tokenwise else self.context.rotary)
 
     def check(self) -> None:
         """Refuse a module whose results would depend on the layout. It overwrites the weights."""

@@ -1,9 +1,9 @@
-"""Megatron's tensor-parallel linear layers."""
+"""Megatron's tensor-parallel linear layers, and one that every rank has all of."""
 
 from typing import Any
 
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
-from torch import Tensor
+from torch import Tensor, nn
 
 from hydratron.model.kernels.matmul import linear
 
@@ -39,3 +39,14 @@ class RowLinear(_FastWhenWhole, RowParallelLinear):
             bias=bias,
             **fixed,
         )
+
+
+class WholeLinear(nn.Module):
+    """Each rank applies all of it to its own positions."""
+
+    def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None) -> None:
+        super().__init__()
+        self.weight, self.bias = weight, bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from hydratron.errors import UserError
 from hydratron.model.layers.custom import PlainModule
+from hydratron.model.modules.rotary import Rotary
 
 
 class PlainCall(nn.Module):
@@ -17,11 +18,13 @@ class PlainCall(nn.Module):
         super().__init__()
         self.module, self.target = plain.make(), plain.target
         self.window = getattr(plain.original, "window", None)
+        self.layer_type = getattr(plain.original, "layer_type", None)
         self.asked = inspect.signature(self.module.forward).parameters.keys()
 
-    def forward(self, x: Tensor, rotation: tuple[Tensor, ...] | None) -> tuple[Tensor, dict[str, Tensor]]:
-        """`rotation` has the cosines and the sines, each [1, positions, head size]."""
-        offered: dict[str, Any] = {"position_embeddings": rotation, "attention_mask": None}
+    def forward(self, x: Tensor, rotary: Rotary | None) -> tuple[Tensor, dict[str, Tensor]]:
+        offered: dict[str, Any] = {"position_embeddings": None, "attention_mask": None}
+        if rotary and "position_embeddings" in self.asked:
+            offered["position_embeddings"] = rotary.as_in_transformers(self.layer_type, x)
         if "attention_mask" in self.asked and self.window and self.window < x.shape[1]:
             causal = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).tril()
             offered["attention_mask"] = causal.triu(1 - self.window)[None, None]

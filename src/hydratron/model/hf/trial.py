@@ -1,0 +1,172 @@
+"""Find out what a transformers model does by running it, as no list of models stays true.
+
+The trial has the model's real shape, random weights, and fp32.
+"""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from hydratron.errors import UserError
+from hydratron.model.hf.body import Body
+from hydratron.model.hf.loading import load_module, refusing
+from hydratron.model.hf.probe import (
+    POSITIONS,
+    Noise,
+    are_close,
+    leaves_of,
+    logits_of,
+    probe_tokens,
+    shortened,
+)
+from hydratron.model.hf.speedups import OURS, Speedups
+from hydratron.model.pretrained.configs import Fields, build_config, fields_of, whole_fields
+
+_FASTER: dict[str, tuple[Any, ...]] = {"attention": (OURS, "sdpa"), "experts": (OURS,), "norms": (True,)}
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What the trial found."""
+
+    speedups: Speedups
+    packs: bool  # whether documents can share a row without seeing each other
+    logit_scale: float
+    logit_cap: float | None
+    used: frozenset[str]  # the parameters that text reaches, before the output layer
+    always_used: frozenset[str]  # those that even one token reaches
+
+
+class Trial:
+    """Refuses a model that cannot be trained rightly."""
+
+    def __init__(self, config: Any, vocab: int, seq_len: int, device: torch.device) -> None:
+        self._type, self._device, self._noise = config.model_type, device, Noise(device)
+        self._fields = shortened(fields_of(config), seq_len)
+        self._tokens = probe_tokens(vocab, self._fields, min(seq_len, POSITIONS), device)
+        with refusing(self._type, "transformers cannot run it on token ids alone"):
+            self._config = build_config(self._fields)
+            self._weights = self._noise.weights(self._config)
+            self._plain = self._load(Speedups())
+            self._expected = logits_of(self._plain, self._tokens[:2])
+
+    def findings(self, needs_routers: bool) -> Findings:
+        with refusing(self._type, "transformers cannot run it on token ids alone"):
+            self._check_causal()
+            scale, cap = self._logit_function()
+            speedups, module = self._fastest()
+            packs = speedups.attention == OURS and _succeeds(lambda: self._keeps_documents_apart(module))
+            return Findings(speedups, packs, scale, cap, *self._used(module, needs_routers))
+
+    def check_whole(self, whole: Fields) -> None:
+        """On text, a multimodal model must compute what its language model does alone."""
+        mappings = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        with refusing(whole["model_type"], "transformers cannot run it on token ids alone"):
+            config = build_config(whole_fields(whole, self._fields))
+            kind = next((each[type(config)] for each in mappings if type(config) in each), None)
+            kind = kind or getattr(transformers, whole["architectures"][0])
+            options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+            module = load_module(config, self._noise.weights(config, kind), torch.float32, kind, **options)
+            logits = logits_of(module.to(self._device), self._tokens[:2])
+        if not are_close(logits, self._expected):
+            raise UserError(
+                f"model_type={whole['model_type']} computes other logits for text than its {self._type} does "
+                "alone, so training that would be wrong. Save the text model alone to train it as such."
+            )
+
+    def _load(self, speedups: Speedups) -> Any:
+        return speedups.load(self._config, self._weights, torch.float32).to(self._device)
+
+    def _refuse(self, problem: str) -> UserError:
+        return UserError(f"model_type={self._type} cannot be trained with this config: {problem}")
+
+    def _check_causal(self) -> None:
+        (first, second, other), cut = self._tokens, self._tokens.shape[1] // 2 - 1
+
+        def changes(*rows: Tensor) -> bool:
+            return not are_close(logits_of(self._plain, torch.stack(rows))[0, :cut], self._expected[0, :cut])
+
+        if not self._expected.isfinite().all() or changes(first, second):
+            raise self._refuse("its results are not finite, or change from one call to the next")
+        if changes(torch.cat([first[:cut], other[cut:]]), second):
+            fix = "Add +model.config.is_decoder=true to train it as a decoder." * (
+                self._fields.get("is_decoder") is False
+            )
+            raise self._refuse(
+                f"it is not causal, as later tokens change the results of earlier ones. {fix}".strip()
+            )
+        if changes(first, other):
+            raise self._refuse("one row changes another's results, which would depend on the micro-batch")
+
+    def _logit_function(self) -> tuple[float, float | None]:
+        """Some models scale or cap what their output layer gives. Made-up outputs show by how much."""
+        head, seen = self._plain.get_output_embeddings(), []
+
+        def answer(value: float) -> float:
+            with head.register_forward_hook(lambda *call: torch.full_like(call[2], value)):
+                return float(logits_of(self._plain, self._tokens[:1, :2]).max())
+
+        scale, limit = answer(2.0**-20) * 2**20, answer(2.0**40)
+        cap = None if limit > 2**39 * scale else limit
+        scale = 1.0 if abs(scale - 1) < 1e-6 else scale
+        with head.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0])):
+            logits_of(self._plain, self._tokens[:2])
+        logits = nn.functional.linear(seen[0] * scale, head.weight, head.bias)
+        logits = (logits / cap).tanh() * cap if cap else logits
+        if len(seen) > 1 or not are_close(logits[..., : self._expected.shape[-1]], self._expected):
+            raise self._refuse("its logits are not those of its output layer, perhaps scaled and capped")
+        return scale, cap
+
+    def _fastest(self) -> tuple[Speedups, Any]:
+        """All of ours if that works, and otherwise each that does."""
+        best, module = Speedups(), self._plain
+
+        def adopt(speedups: Speedups) -> bool:
+            nonlocal best, module
+            if works := are_close(
+                logits_of(faster := self._load(speedups), self._tokens[:2]), self._expected
+            ):
+                best, module = speedups, faster
+            return works
+
+        if not _succeeds(lambda: adopt(Speedups(OURS, OURS, True))):
+            for name, choices in _FASTER.items():
+                any(_succeeds(lambda: adopt(best._replace(**{name: each}))) for each in choices)  # noqa: B023
+        return best, module
+
+    def _keeps_documents_apart(self, module: Any) -> bool:
+        tokens, length = self._tokens[:2], self._tokens.shape[1]
+        cuts = sorted({0, length // 3, length, length + 1, length + length // 6, 2 * length})
+        lengths = [end - start for start, end in itertools.pairwise(cuts)]
+        positions = torch.cat([torch.arange(each, device=self._device) for each in lengths]).view_as(tokens)
+        packed = logits_of(module, tokens, position_ids=positions, document_lengths=lengths)
+        apart = [logits_of(self._plain, document[None]) for document in tokens.flatten().split(lengths)]
+        return are_close(packed, torch.cat(apart, 1).view_as(packed))
+
+    def _used(self, module: Any, needs_routers: bool) -> tuple[frozenset[str], frozenset[str]]:
+        names, body, found = (
+            {param: name for name, param in module.named_parameters(remove_duplicate=True)},
+            Body(module),
+            [],
+        )
+        for tokens in self._tokens, self._tokens[:1, :1]:
+            with torch.enable_grad():
+                hidden, routers = body(tokens, needs_routers)
+            found.append(frozenset(names[leaf] for leaf in leaves_of(hidden) if leaf in names))
+            if needs_routers and not routers:
+                raise self._refuse(
+                    "its routers' logits cannot be had for a balancing loss; set model.aux_loss=0"
+                )
+        return found[0], found[1]
+
+
+def _succeeds(attempt: Callable[[], bool]) -> bool:
+    try:
+        return attempt()
+    except Exception:  # the model's code expects something that ours lacks
+        return False
