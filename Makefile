@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-all test-gpu lint
+.PHONY: demo test test-all test-gpu survey lint
 
 demo: $(VENV)/.installed
 	$(BIN)/python train.py +experiment=tiny
@@ -17,6 +17,9 @@ test-all: $(VENV)/.installed
 test-gpu: $(VENV)/.installed
 	$(BIN)/python -m pytest -m gpu
 	$(BIN)/python -m benchmarks.step_speed --shapes 1b --peers
+
+survey: $(VENV)/.installed
+	$(BIN)/python -m tests.survey
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -295,7 +295,7 @@ def reference_loss(model, rows):
     """transformers on each row alone, weighted by its targets."""
     import torch
 
-    losses = [model(ids := torch.tensor([row]), labels=ids).loss * (len(row) - 1) for row in rows]
+    losses = [model(ids := torch.tensor([row]), labels=ids).loss * (len(row) - 1) for row in rows if row[1:]]
     return sum(losses) / sum(len(row) - 1 for row in rows)
 
 

@@ -37,6 +37,10 @@ def simulate(tmp_path, *overrides, code="", may_wait=False):
         ("qwen2", "bf16", "nproc=2 cp=2 zero=true overlap=true optim.kind=muon"),
         ("llama-tied", "fp32", "nproc=2 pp=2 vpp=2 zero=true overlap=true trainer.recompute=true"),
         ("mixtral", "bf16", "nproc=2 tp=2 optim.kind=muon"),
+        ("qwen3_5_moe", "bf16", "nproc=2 cp=2"),
+        ("deepseek_v3", "bf16", "nproc=2 tp=2 zero=true"),
+        ("gpt_oss", "bf16", "nproc=1"),
+        ("gpt_oss", "bf16", "nproc=2 zero=true overlap=true model.backend=transformers"),
         ("qwen3_moe", "bf16", "nproc=2 ep=2 zero=true"),
     ],
 )

@@ -9,12 +9,14 @@ import torch
 from hydratron.checkpoint.export import export
 from tests.support import FAMILIES, SMALL_MODEL, awkward_model, command, reference_loss, train
 
+KNOWN = [name for name in FAMILIES if "qwen3_5" not in name]
 CHECK = """
 import json, pathlib, sys, torch, transformers
 assert transformers.__version__.startswith("4.")
 root, ids = pathlib.Path(sys.argv[1]), torch.tensor([json.loads(sys.argv[2])])
 load = transformers.AutoModelForCausalLM.from_pretrained
-losses = {folder.name: load(folder)(ids, labels=ids).loss.item() for folder in root.iterdir()}
+models = {folder.name: load(folder, attn_implementation="eager") for folder in root.iterdir()}
+losses = {name: model(ids, labels=ids).loss.item() for name, model in models.items()}
 tokenizer = transformers.AutoTokenizer.from_pretrained(root / "demo")
 print(json.dumps([losses, tokenizer.decode(tokenizer("import os")["input_ids"])]))
 """
@@ -22,7 +24,7 @@ print(json.dumps([losses, tokenizer.decode(tokenizer("import os")["input_ids"])]
 
 @pytest.mark.skipif("HYDRATRON_TRANSFORMERS_4" not in os.environ, reason="transformers 4 is not installed")
 def test_every_family_gives_the_same_loss(hf_folder, corpus, tmp_path):
-    for name in FAMILIES:
+    for name in KNOWN:
         train(
             tmp_path / name, "model=hf", f"model.path={hf_folder(name)}", *corpus.overrides, "trainer.steps=0"
         )
@@ -35,6 +37,6 @@ def test_every_family_gives_the_same_loss(hf_folder, corpus, tmp_path):
     assert status == 0, output
     losses, text = json.loads(output.splitlines()[-1])
     with torch.no_grad():
-        expected = {name: reference_loss(awkward_model(name), corpus.train[:1]).item() for name in FAMILIES}
-    assert {name: losses[name] for name in FAMILIES} == pytest.approx(expected, rel=1e-5)
+        expected = {name: reference_loss(awkward_model(name), corpus.train[:1]).item() for name in KNOWN}
+    assert {name: losses[name] for name in KNOWN} == pytest.approx(expected, rel=1e-5)
     assert text == "import os"

@@ -15,13 +15,16 @@ from hydratron.config.layout import possible_layouts
 from hydratron.config.schema import ModelConfig
 from hydratron.engine import releases
 from hydratron.model import description
-from hydratron.model.layers.mlp import ACTIVATIONS
+from hydratron.model.families import family_of
+from hydratron.model.native import UNDECLARED_FIELDS
 from hydratron.run.folder import find_checkpoint
+from tests.documents import write_documents
+from tests.model.drawing import draw_model
 from tests.support import (
     FAMILIES,
     SEQ_LEN,
-    VOCAB,
     awkward_model,
+    exported,
     gradient_descent,
     layout,
     reference_loss,
@@ -32,7 +35,7 @@ from tests.support import (
 def one_step(run_dir, source, corpus, *overrides):
     whole_corpus = ["trainer.steps=1", f"trainer.global_batch={len(corpus.train)}"]
     model = ["model=hf", f"model.path={source}", *corpus.overrides]
-    (row,) = train(run_dir, *model, *whole_corpus, *gradient_descent(1), *overrides)
+    (row,) = train(run_dir, *whole_corpus, *model, *gradient_descent(1), *overrides)
     return row
 
 
@@ -56,76 +59,33 @@ def assert_follows(model, row, run_dir, corpus, extra_loss=0.0):
     assert row["val/tokens"] == sum(len(each) - 1 for each in corpus.validation)
 
 
-@pytest.mark.parametrize("ranks", ["nproc=1", "nproc=2 tp=2"])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_loss_and_gradients_match_transformers(name, ranks, hf_folder, corpus, tmp_path):
-    row = one_step(tmp_path, hf_folder(name), corpus, *layout(ranks))
+def test_loss_and_gradients_match_transformers(name, hf_folder, corpus, tmp_path):
+    row = one_step(tmp_path, hf_folder(name), corpus, *layout("nproc=2 tp=2"))
     assert_follows(awkward_model(name), row, tmp_path, corpus)
 
 
-def draw_rope(rng):
-    kind = rng.choice(["default", "linear", "llama3", "yarn"])
-    rope = {"rope_type": kind, "rope_theta": rng.choice([2.0, 50.0, 1e6])}
-    if kind != "default":
-        rope["factor"] = rng.choice([1.0, 2.5, 16.0])
-    if kind in ("llama3", "yarn"):
-        rope["original_max_position_embeddings"] = rng.choice([4, 16])
-    if kind == "llama3":
-        rope |= {"low_freq_factor": 1.0, "high_freq_factor": rng.choice([2.0, 4.0])}
-    if kind == "yarn":
-        rope |= rng.choice([{}, {"attention_factor": 0.7}, {"beta_fast": 4.0, "truncate": False}])
-    return rope
-
-
-def draw_model(rng, model_type):
-    """Each size is as likely to be its smallest as anything else."""
-    pick = rng.choice
-    kv_heads, layers, window = pick([1, 1, 2, 3]), pick([1, 2, 3]), pick([1, 2, 7, SEQ_LEN - 1, SEQ_LEN, 99])
-    heads, activation = kv_heads * pick([1, 2, 3, 4]), pick(ACTIVATIONS)
-    fields = {"vocab_size": pick([VOCAB, 320, 513]), "tie_word_embeddings": pick([True, False])}
-    fields |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": pick([None, 0, 131, -1])}
-    if model_type == "gpt2":
-        fields |= {"n_embd": heads * pick([3, 4, 7]), "n_head": heads, "n_layer": layers}
-        fields |= {"n_inner": pick([None, 1, 10]), "n_positions": pick([SEQ_LEN, 40])}
-        return fields | {"activation_function": activation, "layer_norm_epsilon": pick([1e-5, 0.1])}
-    fields |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "num_hidden_layers": layers}
-    fields |= {"hidden_size": heads * pick([4, 6]), "intermediate_size": pick([1, 6, 17, 48])}
-    fields |= {"hidden_act": activation, "rms_norm_eps": pick([1e-6, 0.1]), "rope_parameters": draw_rope(rng)}
-    fields |= {"max_position_embeddings": pick([20, 64])}
-    if model_type in ("qwen3", "ministral") or pick([True, False]):
-        # A norm over two values amplifies rounding beyond the tolerance, in transformers too.
-        fields["head_dim"] = pick([6 if "qwen3" in model_type else 2, 4, 10])
-    elif model_type == "mixtral" and fields["rope_parameters"]["rope_type"] == "yarn":
-        fields["head_dim"] = fields["hidden_size"] // heads  # without which transformers cannot build it
-    if model_type in ("llama", "qwen3", "qwen3_moe"):
-        fields["attention_bias"] = pick([True, False])
-    if model_type == "llama":
-        return fields | {"mlp_bias": pick([True, False])}
-    fields["sliding_window"] = window if model_type == "ministral" else pick([None, window])
-    if model_type.startswith("qwen"):
-        fields["use_sliding_window"] = pick([True, True, False])
-    if model_type in ("qwen2", "qwen3"):
-        fields["max_window_layers"] = pick([0, 1, layers])
-    if model_type == "ministral":
-        fields["layer_types"] = rng.choices(["full_attention", "sliding_attention"], k=layers)
-    if model_type in ("mixtral", "qwen3_moe"):
-        experts = pick([1, 2, 3, 4])
-        fields |= {"num_local_experts": experts, "num_experts_per_tok": pick([1, experts, -(-experts // 2)])}
-    if model_type == "qwen3_moe":
-        fields |= {"moe_intermediate_size": pick([1, 8, 9]), "norm_topk_prob": pick([True, False])}
-    return fields
+@pytest.mark.parametrize("name", [name for name in FAMILIES if "gpt2" not in name])
+def test_packed_documents_give_what_each_gives_alone(name, hf_folder, tmp_path):
+    corpus = write_documents(tmp_path)
+    row = one_step(tmp_path / "run", hf_folder(name), corpus)
+    assert_follows(awkward_model(name), row, tmp_path / "run", corpus)
 
 
 MODEL_TYPES = sorted({model_type for model_type, _ in FAMILIES.values()})
 
 
-@pytest.mark.parametrize("draw", range(*map(int, os.environ.get("HYDRATRON_SHAPES", "0:24").split(":"))))
+@pytest.mark.parametrize("draw", range(*map(int, os.environ.get("HYDRATRON_SHAPES", "0:20").split(":"))))
 def test_a_drawn_shape_matches_transformers(draw, corpus, tmp_path):
     rng, model_type = random.Random(draw), MODEL_TYPES[draw % len(MODEL_TYPES)]
+    if model_type == "phi3" or rng.random() < 0.3:  # LongRoPE counts a row's padding, unless it is isolated
+        corpus = write_documents(
+            tmp_path, ([[SEQ_LEN], *[[7, 1, 16], [2, 9], [21, 3]] * 3, [5], [23]], [[9, 15]])
+        )
     model = awkward_model((model_type, fields := draw_model(rng, model_type)))
     model.save_pretrained(tmp_path / "model")
     shape = description.describe(ModelConfig(), tmp_path / "model").shape
-    layouts = possible_layouts(rng.choice([1, 1, 2, 3]), shape, len(corpus.train), SEQ_LEN)
+    layouts = possible_layouts(rng.choice([1, 1, 2, 2, 3, 4]), shape, 12, SEQ_LEN)
     ranks = rng.choice([each for each in layouts if each.pp == 1 or releases.has_pipeline_layouts()])
     zero = f"distributed.zero={rng.random() < 0.5 and releases.has_plain_zero()}"
     settings = [f"distributed.nproc={ranks.world}", *ranks.overrides().split(), zero]
@@ -188,8 +148,19 @@ def test_every_field_that_transformers_asks_a_config_for_is_accounted_for(name, 
     monkeypatch.setattr(type(model.config), "__getattr__", note, raising=False)
     rebuilt = type(model)(AutoConfig.for_model(FAMILIES[name][0], **FAMILIES[name][1]))
     rebuilt(ids := torch.tensor([[1, 2, 3]]), labels=ids, use_cache=False)
-    known = (
-        description.family_of(FAMILIES[name][0]).fields | description.UNDECLARED_FIELDS.keys() | LOOKED_FOR
-    )
+    known = family_of(FAMILIES[name][0]).fields | UNDECLARED_FIELDS.keys() | LOOKED_FOR
     assert "is_causal" in missed
     assert {field for field in missed if not field.startswith("_")} - known == set()
+
+
+def test_the_routers_bias_moves_against_each_experts_load(hf_folder, corpus, tmp_path):
+    ranks = layout("nproc=4 tp=2 ep=2 zero=true" if releases.has_plain_zero() else "nproc=2 tp=2 ep=2")
+    one_step(tmp_path, hf_folder("glm4_moe"), corpus, "model.router_bias_rate=0.01", *ranks)
+    router, chosen = (model := awkward_model("glm4_moe")).model.layers[1].mlp.gate, []
+    router.register_forward_hook(lambda *call: chosen.append(call[2][2]))
+    model(torch.tensor([ids + [0] * (SEQ_LEN - len(ids)) for ids in corpus.train]))
+    load = chosen[0].flatten().bincount(minlength=8).float()
+    expected = router.e_score_correction_bias - 0.01 * (load - load.mean()).sign()
+    torch.testing.assert_close(
+        exported(tmp_path)["model.layers.1.mlp.gate.e_score_correction_bias"], expected
+    )

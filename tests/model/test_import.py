@@ -44,11 +44,13 @@ def test_sharded_files_and_a_config_saved_on_windows(corpus, tmp_path):
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 BAD_FOLDERS = {
-    "not supported; these are: gpt2, llama": lambda f: edit_config(
-        f, model_type="mamba", auto_map={"a": "b.C"}
+    "does not know model_type='own'.*model_type=llama": lambda f: edit_config(
+        f, model_type="own", auto_map={"a": "b.C"}
     ),
     "is quantized": lambda f: edit_config(f, quantization_config={"bits": 4}),
-    "rope_type='dynamic'": lambda f: edit_config(f, rope_parameters={"rope_type": "dynamic", "factor": 2.0}),
+    "rope_type='dynamic'.*model.backend=transformers": lambda f: edit_config(
+        f, rope_parameters={"rope_type": "dynamic", "factor": 2.0}
+    ),
     "activation 'mish'": lambda f: edit_config(f, hidden_act="mish"),
     "config is not valid.*hidden_size": lambda f: edit_config(f, hidden_size="wide"),
     "is_causal=False is not supported": lambda f: edit_config(f, is_causal=False),
@@ -79,7 +81,7 @@ def test_a_bad_folder_is_refused(message, hf_folder, corpus, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "field"),
-    [("gpt2", {"scale_attn_by_inverse_layer_idx": True}), ("qwen3_moe", {"mlp_only_layers": [0]})],
+    [("gpt2", {"scale_attn_by_inverse_layer_idx": True}), ("gemma3", {"use_bidirectional_attention": True})],
 )
 def test_a_field_that_is_not_honoured_is_refused(name, field, hf_folder, corpus, tmp_path):
     edit_config(folder := shutil.copytree(hf_folder(name), tmp_path / "model"), **field)

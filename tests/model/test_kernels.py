@@ -9,9 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hydratron.model import head
-from hydratron.model.kernels import cpu_attention, matmul
+from hydratron.model.kernels import attention, cpu_attention, matmul
 from hydratron.model.kernels.elementwise import Kernels, activate, rms_norm
-from hydratron.model.modules import attention
 from hydratron.model.shards import Tile
 from tests.support import SMALL_MODEL, assert_same_numbers, gradient_descent, train
 
@@ -42,25 +41,42 @@ def test_norm_and_swiglu(dtype, tolerance):
 
 
 @quick
-@given(st.lists(st.integers(1, 12), min_size=1, max_size=4), st.none() | st.integers(1, 15), st.booleans())
-def test_attention_equals_a_dense_mask(lengths, window, isolated):
+@given(
+    st.lists(st.integers(1, 12), min_size=1, max_size=4),
+    st.none() | st.integers(1, 15),
+    st.booleans(),
+    st.sampled_from(["plain", "capped", "sinks"]),
+    st.sampled_from([3, 4, 9]),
+)
+def test_attention_equals_a_dense_mask(lengths, window, isolated, kind, value_size):
     torch.manual_seed(0)
     length = sum(lengths)
-    q, k, v = (torch.randn(length, 2, heads, 4) for heads in (4, 2, 2))
+    q, k, v = (torch.randn(length, 2, *shape) for shape in ((4, 4), (2, 4), (2, value_size)))
     by_row = [lengths, lengths[::-1]] if isolated else [[length]] * 2
     documents = torch.stack([torch.repeat_interleave(torch.tensor(row)) for row in by_row])
     behind = torch.arange(length)[:, None] - torch.arange(length)
     allowed = (behind >= 0) & (behind < (window or length)) & (documents[:, :, None] == documents[:, None])
 
-    def dense(q, k, v):
+    def dense(q, k, v, sinks):
         k, v = k.repeat_interleave(2, 2), v.repeat_interleave(2, 2)
-        scores = torch.einsum("qbhd,kbhd->bhqk", q, k).masked_fill(~allowed[:, None], -torch.inf) / 2
-        return torch.einsum("bhqk,kbhd->qbhd", scores.softmax(-1), v)
+        scores = torch.einsum("qbhd,kbhd->bhqk", q, k) * 0.3
+        scores = (0.5 * (scores / 0.5).tanh() if kind == "capped" else scores).masked_fill(
+            ~allowed[:, None], -torch.inf
+        )
+        sinks = (sinks if kind == "sinks" else sinks - torch.inf)[:, None, None].expand(2, -1, length, 1)
+        return torch.einsum("bhqk,kbhd->qbhd", torch.cat([scores, sinks], -1).softmax(-1)[..., :-1], v)
+
+    def ours(q, k, v, sinks):
+        scoring = attention.Scoring(
+            window, 0.3, 0.5 if kind == "capped" else None, sinks if kind == "sinks" else None
+        )
+        return (
+            attention.attend(q, k, v, scoring, by_row[0] + by_row[1] if isolated else None) + 0 * sinks.sum()
+        )
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention, "WINDOW_QUERIES", 4)
-        flat = by_row[0] + by_row[1] if isolated else None
-        assert_same_with_gradients(lambda *qkv: attention.attend(*qkv, window, flat), dense, q, k, v)
+        assert_same_with_gradients(ours, dense, q, k, v, torch.randn(4))
 
 
 @quick

@@ -4,6 +4,7 @@ import contextlib
 import io
 import multiprocessing
 import os
+import re
 import sys
 import tempfile
 import traceback
@@ -29,14 +30,8 @@ def outcome(model_type):
                 result = survey(model_type, Path(scratch))
         except BaseException:
             return model_type, "FAILS", traceback.format_exc(limit=-3)
-    notes = [
-        line for line in out.getvalue().splitlines() if line.startswith(("ORACLE", "transformers backend"))
-    ]
-    return (
-        (model_type, "passes", notes[0])
-        if result == "passes"
-        else (model_type, "refused", result + " ".join(notes))
-    )
+    notes = dict.fromkeys(re.findall(r"^(?:NEEDS|transformers backend,) .*", out.getvalue(), re.MULTILINE))
+    return model_type, *(("passes", "; ".join(notes)) if result == "passes" else ("refused", result))
 
 
 if __name__ == "__main__":

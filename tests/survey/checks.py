@@ -1,7 +1,9 @@
 """Train one small model on the transformers backend, and hold each result against transformers itself."""
 
+import copy
 import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -10,8 +12,9 @@ from transformers import AutoConfig
 
 from hydratron.checkpoint.export import export
 from hydratron.errors import UserError
+from hydratron.model.pretrained.configs import build_config
 from tests.documents import documents_loss, write_documents
-from tests.support import assert_same_numbers, gradient_descent, train
+from tests.support import assert_same_numbers, gradient_descent, read_metrics, train
 from tests.survey.shrinking import small_fields
 
 PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager"}
@@ -27,7 +30,7 @@ def auto_class(config):
 
 def small_model(fields):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(**fields)
+    config = build_config(fields)
     with torch.device("meta"):
         size = auto_class(config).from_config(config, **PLAIN).num_parameters()
     assert size < 5e7, f"{size:,} parameters are left"
@@ -42,6 +45,10 @@ def load(folder):
     kind = auto_class(AutoConfig.from_pretrained(folder))
     model, report = kind.from_pretrained(folder, output_loading_info=True, dtype=torch.float32, **PLAIN)
     assert not any(report.values()), report
+    with torch.device("meta"):  # loading forgets that tables of sines are frozen
+        fresh = kind.from_config(copy.deepcopy(model.config))
+    for name, param in fresh.named_parameters():
+        model.get_parameter(name).requires_grad_(param.requires_grad)
     return model
 
 
@@ -52,17 +59,22 @@ def survey(model_type, folder):
     except Exception:  # it has no default config
         fields = {"model_type": model_type}
     corpus, source = write_documents(folder), folder / "model"
-    run = ["model=hf", f"model.path={source}", "model.backend=transformers", *corpus.overrides]
+    run = [
+        "model=hf",
+        f"model.path={source}",
+        "model.backend=transformers",
+        *corpus.overrides,
+        "data.tokenizer=null",
+    ]
+    shutil.copytree(folder / "tokenizer", source)
     try:
         small_model(fields).save_pretrained(source)
         (loss := documents_loss(model := load(source), corpus.train)).backward()
     except Exception as error:  # transformers cannot train it on text either, so we must refuse it
         if "parameters are left" in str(error):
             raise
-        source.mkdir(exist_ok=True)
         (source / "config.json").write_text(json.dumps(fields))
         model = loss = None
-        print("ORACLE", repr(error)[:300])
     try:
         (row,) = train(folder / "step", *run, *gradient_descent(1), "trainer.steps=1", "model.aux_loss=0")
     except UserError as error:
@@ -103,8 +115,19 @@ def check_resuming(folder, run):
         "trainer.steps=3",
     ]
     run += ["data.isolate_documents=false"]
-    expected = train(folder / "whole", *run)
+    train_unless_refused(folder / "whole", run, "trainer.precision=fp32")
     train(folder / "resumed", *run, "trainer.stop_at=1")
-    rows = train(folder / "resumed", *run, "trainer.recompute=true")
+    train_unless_refused(folder / "resumed", [*run, "trainer.recompute=true"], "trainer.recompute=false")
+    rows, expected = read_metrics(folder / "resumed"), read_metrics(folder / "whole")
     assert all(math.isfinite(row["train/grad_norm"]) for row in expected)
     assert_same_numbers(rows, expected, tolerance=0)
+
+
+def train_unless_refused(run_dir, run, way_on):
+    try:
+        train(run_dir, *run)
+    except UserError as error:
+        assert way_on in str(error)
+        print("NEEDS", way_on)
+        run.append(way_on)
+        train(run_dir, *run)

@@ -41,6 +41,13 @@ CASES = [
     ("gpt2", "descent", "nproc=8 tp=2 pp=2 cp=2 overlap=true"),
     ("qwen3", "descent", "nproc=4 tp=2 pp=2 sequence_parallel=false"),
     ("qwen3_moe", "descent", "nproc=4 tp=2 ep=2 cp=2"),
+    ("qwen3", "muon", "nproc=4 tp=4 sequence_parallel=false"),  # more ranks than key-value heads
+    ("gemma3", "muon", "nproc=4 tp=2 pp=2"),
+    ("olmo3", "descent", "nproc=4 tp=2 cp=2 sequence_parallel=false"),
+    ("qwen3_5", "descent", "nproc=4 tp=2 cp=2 sequence_parallel=false"),
+    ("qwen3_5_moe", "muon", "nproc=8 tp=2 pp=2 cp=2 ep=2 zero=true overlap=true"),
+    ("gpt_oss", "muon", "nproc=4 tp=2 cp=2 ep=4 zero=true overlap=true trainer.recompute=true"),
+    ("deepseek_v3", "muon", "nproc=8 tp=2 pp=2 cp=2 ep=2 zero=true overlap=true trainer.recompute=true"),
     ("llama-tied", "muon", "nproc=2 zero=true overlap=true"),
     ("llama-tied", "muon", "nproc=8 tp=2 pp=2 zero=true"),
     ("gpt2", "muon", "nproc=2 tp=2"),

@@ -124,8 +124,8 @@ def describe_module(config: Any) -> TransformersBlueprint:
         raise UserError(f"model_type={model_type} cannot be trained: it has no causal LM class")
     if fields.get("is_encoder_decoder"):
         raise UserError(
-            f"model_type={model_type} has is_encoder_decoder=true, and only decoders can be trained. Save its "
-            "decoder alone, with transformers' AutoModelForCausalLM."
+            f"model_type={model_type} has is_encoder_decoder=true, and only decoders can be trained. Save "
+            "its decoder alone, with transformers' AutoModelForCausalLM."
         )
     with refusing(model_type, "transformers cannot build it"):
         module = skeleton(config, torch.bfloat16)
@@ -134,7 +134,7 @@ def describe_module(config: Any) -> TransformersBlueprint:
         raise UserError(f"model_type={model_type} cannot be trained: its output is not one linear layer")
     top_k = next((fields[name] for name in _TOP_K if isinstance(fields.get(name), int)), 0)
     return TransformersBlueprint(
-        vocab=min(head.out_features, fields.get("vocab_size") or head.out_features),
+        vocab=fields.get("unpadded_vocab_size") or head.out_features,
         hidden=head.in_features,
         tied=head.weight is getattr(embedding, "weight", None),
         position_limit=_position_limit(module, config, fields),

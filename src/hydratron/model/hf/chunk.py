@@ -2,14 +2,12 @@
 
 import logging
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from megatron.core.enums import ModelType
 from megatron.core.transformer import MegatronModule
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from hydratron.config.layout import Layout
 from hydratron.config.schema import Config
@@ -19,7 +17,9 @@ from hydratron.model.description import Description
 from hydratron.model.head import Head, LossFunction
 from hydratron.model.hf.blueprint import TransformersBlueprint
 from hydratron.model.hf.body import Body
-from hydratron.model.hf.speedups import OURS, accumulate_in_place
+from hydratron.model.hf.loading import refusing
+from hydratron.model.hf.probe import POSITIONS, logits_of, probe_tokens
+from hydratron.model.hf.speedups import OURS, accumulate_in_place, recompute_layers
 from hydratron.model.hf.trial import Findings, Trial
 from hydratron.model.kernels.elementwise import Kernels
 from hydratron.model.megatron_config import megatron_config
@@ -58,15 +58,19 @@ class TransformersChunk(MegatronModule):
         config = build_config(
             fields | {name: value for name, value in _FOR_TRAINING.items() if name in fields}
         )
-        found = Trial(config, arch.vocab, seq_len, device).findings(needs_routers=self.coefficient > 0)
+        recomputed = arch.layer_names if cfg.trainer.recompute else []
+        found = Trial(config, arch.vocab, seq_len, device).findings(self.coefficient > 0, recomputed)
         self.arch = arch = _as_found(arch, found, cfg.distributed.overlap)
         self.packs = found.packs
-        self.module = _build(config, arch, found, device, dtype)
+        self.model = _build(config, arch, found, device, dtype)  # Megatron would unwrap one named `module`
+        if dtype != torch.float32:
+            with refusing(config.model_type, "it fails in bf16, so set trainer.precision=fp32"):
+                logits_of(self.model, probe_tokens(arch.vocab, fields, min(seq_len, POSITIONS), device)[:1])
         if not cfg.distributed.overlap:
-            accumulate_in_place(self.module)
-        for layer in map(self.module.get_submodule, arch.layer_names if cfg.trainer.recompute else ()):
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
-        self.body, output = Body(self.module), self.module.get_output_embeddings()
+            accumulate_in_place(self.model)
+        recompute_layers(self.model, recomputed)
+        self.body, output = Body(self.model), self.model.get_output_embeddings()
+        self._dtype = output.weight.dtype
         is_shared = not found.used.isdisjoint(output.weight.spec.aliases)
         self._head = Head(output.weight, output.bias, arch, layout, kernels, is_embedding=is_shared)
         attention = "our" if found.speedups.attention == OURS else f"its {found.speedups.attention}"
@@ -87,7 +91,7 @@ class TransformersChunk(MegatronModule):
 
     def forward(self, batch: MicroBatch, loss: LossFunction) -> tuple[Tensor, Terms]:
         hidden, routers = self._run(batch)
-        root, terms = self._head.apply(loss, hidden.transpose(0, 1).to(self.config.params_dtype), batch)
+        root, terms = self._head.apply(loss, hidden.transpose(0, 1).to(self._dtype), batch)
         if not routers:
             return root, terms
         balance = torch.stack([self._balance(logits, batch) for logits in routers]).mean()
@@ -143,14 +147,14 @@ def _as_found(arch: TransformersBlueprint, found: Findings, overlaps: bool) -> T
 def _build(
     config: Any, arch: TransformersBlueprint, found: Findings, device: torch.device, dtype: torch.dtype
 ) -> Any:
-    """Its weights are still to be filled in. Saved buffers become frozen parameters, so `Weights` has them."""
+    """With weights of 0. Saved buffers become frozen parameters, so that `Weights` has them."""
     shapes = arch.module.state_dict()
-    empty = {
-        spec.name: torch.empty(shapes[spec.name].shape, dtype=dtype_of(spec, dtype)) for spec in arch.tensors
+    zeros = {
+        spec.name: torch.zeros(shapes[spec.name].shape, dtype=dtype_of(spec, dtype)) for spec in arch.tensors
     }
-    module = found.speedups.load(config, empty, dtype)
+    module = found.speedups.load(config, zeros, dtype)
     for spec in arch.tensors:
-        param = nn.Parameter(empty.pop(spec.name).to(device), requires_grad=not spec.is_frozen)
+        param = nn.Parameter(zeros.pop(spec.name).to(device), requires_grad=not spec.is_frozen)
         vars(param)["spec"] = spec
         for path, _, leaf in (name.rpartition(".") for name in spec.aliases):
             setattr(module.get_submodule(path), leaf, param)

@@ -14,7 +14,7 @@ from hydratron.model.pretrained.configs import Fields
 POSITIONS, SHORT = 37, 8
 # Fields that take effect only in long rows.
 _REACHES = re.compile(
-    r"(window|window_size|chunk_size|index_topk|floor_scale|original_max_position_embeddings)$"
+    r"(window|window_size|chunk_size|index_topk|indexer_budget|floor_scale|original_max_position_embeddings)$"
 )
 _TOLERANCE = 1e-3
 
@@ -38,11 +38,11 @@ class Noise:
         self._tensor = cache(self._make)
 
     def weights(self, config: Any, kind: Any = None) -> dict[str, Tensor]:
-        """Buffers are left to transformers."""
+        """Tables of whole numbers are left to transformers."""
         module = skeleton(config, torch.float32, kind)
         return {
             name: self._tensor(param.shape, name.endswith("bias"))
-            for name, param in module.named_parameters()
+            for name, param in module.state_dict().items()
             if param.is_floating_point()
         }
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 from transformers.integrations.moe import ExpertsInterface
 
@@ -38,6 +39,11 @@ def accumulate_in_place(module: nn.Module) -> None:
     """Linear layers add their gradients straight to Megatron's buffers, without telling it when."""
     for each in (each for each in module.modules() if type(each) is nn.Linear):
         each.forward = partial(_linear, each)  # type: ignore[method-assign]
+
+
+def recompute_layers(module: nn.Module, names: list[str]) -> None:
+    for layer in map(module.get_submodule, names):
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)  # type: ignore[method-assign]
 
 
 def _linear(module: nn.Linear, x: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from hydratron.errors import UserError
 from hydratron.model.hf.body import Body
-from hydratron.model.hf.loading import load_module, refusing
+from hydratron.model.hf.loading import load_module, quietly, refusing
 from hydratron.model.hf.probe import (
     POSITIONS,
     Noise,
@@ -24,7 +24,7 @@ from hydratron.model.hf.probe import (
     probe_tokens,
     shortened,
 )
-from hydratron.model.hf.speedups import OURS, Speedups
+from hydratron.model.hf.speedups import OURS, Speedups, recompute_layers
 from hydratron.model.pretrained.configs import Fields, build_config, fields_of, whole_fields
 
 _FASTER: dict[str, tuple[Any, ...]] = {"attention": (OURS, "sdpa"), "experts": (OURS,), "norms": (True,)}
@@ -46,22 +46,32 @@ class Trial:
     """Refuses a model that cannot be trained rightly."""
 
     def __init__(self, config: Any, vocab: int, seq_len: int, device: torch.device) -> None:
-        self._type, self._device, self._noise = config.model_type, device, Noise(device)
+        self._type, self._vocab, self._device, self._noise = config.model_type, vocab, device, Noise(device)
         self._fields = shortened(fields_of(config), seq_len)
         self._tokens = probe_tokens(vocab, self._fields, min(seq_len, POSITIONS), device)
-        with refusing(self._type, "transformers cannot run it on token ids alone"):
+        lacks_padding = ", perhaps as its pad_token_id is null" * (
+            self._fields.get("pad_token_id", 0) is None
+        )
+        with refusing(self._type, f"transformers cannot run it on token ids alone{lacks_padding}"):
             self._config = build_config(self._fields)
             self._weights = self._noise.weights(self._config)
             self._plain = self._load(Speedups())
             self._expected = logits_of(self._plain, self._tokens[:2])
 
-    def findings(self, needs_routers: bool) -> Findings:
+    def findings(self, needs_routers: bool, recomputed: list[str]) -> Findings:
+        """`recomputed` names the layers that will be."""
         with refusing(self._type, "transformers cannot run it on token ids alone"):
             self._check_causal()
             scale, cap = self._logit_function()
             speedups, module = self._fastest()
             packs = speedups.attention == OURS and _succeeds(lambda: self._keeps_documents_apart(module))
-            return Findings(speedups, packs, scale, cap, *self._used(module, needs_routers))
+            found = Findings(speedups, packs, scale, cap, *self._used(module, needs_routers))
+        way_on = "; try trainer.recompute=false" * bool(recomputed)
+        with refusing(self._type, f"its backward pass fails{way_on}"), torch.enable_grad(), quietly():
+            recompute_layers(self._plain, recomputed)
+            logits = self._plain(input_ids=self._tokens[:1], use_cache=False).logits
+            torch.autograd.grad(logits.sum(), list(self._plain.get_input_embeddings().parameters()))
+        return found
 
     def check_whole(self, whole: Fields) -> None:
         """On text, a multimodal model must compute what its language model does alone."""
@@ -118,7 +128,7 @@ class Trial:
             logits_of(self._plain, self._tokens[:2])
         logits = nn.functional.linear(seen[0] * scale, head.weight, head.bias)
         logits = (logits / cap).tanh() * cap if cap else logits
-        if len(seen) > 1 or not are_close(logits[..., : self._expected.shape[-1]], self._expected):
+        if len(seen) > 1 or not are_close(logits[..., : self._vocab], self._expected):
             raise self._refuse("its logits are not those of its output layer, perhaps scaled and capped")
         return scale, cap
 

@@ -1,7 +1,6 @@
 """Between the fields of a config.json and transformers' config objects."""
 
 import json
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -45,11 +44,16 @@ def config_class(fields: Fields) -> Any:
 
 
 def build_config(fields: Fields) -> Any:
-    kind = config_class(fields)
+    # JSON has no infinity, so transformers writes {"__float__": "Infinity"}.
+    kind, fields = config_class(fields), json.loads(json.dumps(fields), object_hook=_special_float)
     try:
-        return kind(**{name: deepcopy(value) for name, value in fields.items() if name != "model_type"})
+        return kind(**{name: value for name, value in fields.items() if name != "model_type"})
     except Exception as error:  # transformers validates with exceptions of its own
         raise UserError(f"the model's config is not valid: {' '.join(str(error).split())}") from None
+
+
+def _special_float(value: Fields) -> Any:
+    return float(value["__float__"]) if value.get("__float__") in ("Infinity", "-Infinity", "NaN") else value
 
 
 def fields_of(config: Any) -> Fields:
