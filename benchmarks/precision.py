@@ -10,7 +10,9 @@ from hydratron.engine.devices import choose_precision
 
 @functools.cache
 def peer_precisions():
-    """Those worth a peer's try. Where bf16 is emulated, one run in it would take hours."""
+    """Those worth a peer's try. Emulated bf16 would take hours, and a GPU's real bf16 always wins."""
+    if torch.cuda.is_available():
+        return [default_precision()]
     return ["fp32", "bf16"] if product_flops("bf16", 512) > product_flops("fp32", 512) else ["fp32"]
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-FACTORIES = "arange empty full ones tensor zeros empty_like ones_like zeros_like"
+FACTORIES = "arange empty eye full ones tensor zeros empty_like ones_like zeros_like"
 # Their results, or the sizes of those, go to the host.
 READING = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "bincount"}
 
@@ -61,6 +61,8 @@ class Rules(TorchDispatchMode):
         unsized = name == "repeat_interleave" and "output_size" not in kwargs
         if device and (name in READING or masks or unsized):
             wait(name)
+        if func is torch.ops.aten.addmm.dtype_out:
+            return kwargs["out"].copy_(args[0] + args[1].float() @ args[2].float())
         result = func(*args, **kwargs)
         if name == "_grouped_mm" and result.dim() == 3:  # some GPUs do not write an empty group's product
             result[args[2].diff(prepend=args[2].new_zeros(1)) == 0] = torch.nan
@@ -124,6 +126,37 @@ def patch_tensors():
         setattr(torch, name, factory(getattr(torch, name)))
 
 
+def flash_scores(q, k, bounds, scale, window_size_left, **_):
+    """[heads, tokens, tokens]"""
+    at = torch.arange(len(q), device="cuda")
+    document, behind = (at[:, None] >= bounds).sum(1), at[:, None] - at
+    reach = window_size_left if window_size_left >= 0 else len(q)
+    is_seen = (document[:, None] == document) & (behind >= 0) & (behind <= reach)
+    return (by_head(q, q) @ by_head(k, q).mT * scale).masked_fill(~is_seen, -torch.inf)
+
+
+def by_head(x, q):
+    return x.float().repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1)
+
+
+def flash_forward(q, k, v, bounds, *_, **options):
+    scores = flash_scores(q, k, bounds, **options)
+    out = (scores.softmax(-1) @ by_head(v, q)).transpose(0, 1).to(q.dtype).contiguous()
+    return out, scores.logsumexp(-1), None, None, None
+
+
+def flash_backward(grad, q, k, v, out, log_z, bounds, *_, **options):
+    """Like the real kernel, it takes the probabilities from `log_z` and their mean gradient from `out`."""
+    probs, grad = (flash_scores(q, k, bounds, **options) - log_z[..., None]).exp(), by_head(grad, q)
+    by_score = probs * (grad @ by_head(v, q).mT - (grad * by_head(out, q)).sum(-1, keepdim=True))
+    by_score = by_score * options["scale"]
+    grads = by_score @ by_head(k, q), by_score.mT @ by_head(q, q), probs.mT @ grad
+    return [
+        each.unflatten(0, (x.shape[1], -1)).sum(1).transpose(0, 1).to(x.dtype)
+        for each, x in zip(grads, (q, k, v), strict=True)
+    ]
+
+
 class Event:
     def __init__(self, **_):
         self.at = None
@@ -139,6 +172,9 @@ class Event:
 
 
 def patch_cuda():
+    torch.backends.cuda.can_use_flash_attention = lambda _: True
+    torch.ops.aten._flash_attention_forward = flash_forward
+    torch.ops.aten._flash_attention_backward = flash_backward
     vars(torch.cuda).update(
         is_available=lambda: True,
         device_count=lambda: int(os.environ.get("LOCAL_WORLD_SIZE", 1)),

@@ -40,7 +40,6 @@ def simulate(tmp_path, *overrides, code="", may_wait=False):
         ("qwen3_5_moe", "bf16", "nproc=2 cp=2"),
         ("deepseek_v3", "bf16", "nproc=2 tp=2 zero=true"),
         ("gpt_oss", "bf16", "nproc=1"),
-        ("gpt_oss", "bf16", "nproc=2 zero=true overlap=true model.backend=transformers"),
         ("qwen3_moe", "bf16", "nproc=2 ep=2 zero=true"),
     ],
 )

@@ -16,7 +16,7 @@ def dataset(path):
 def main():
     s, recorder = read_settings(lr=1e-3, seed=0, compile=False, validation=None), Recorder()
     set_seed(s.seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(s.model), attn_implementation="sdpa")
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(s.model))  # SDPA where it has that
     arguments = TrainingArguments(
         output_dir=s.out,
         max_steps=s.steps,

@@ -26,6 +26,12 @@ from tests.support import (
 )
 
 NAME = "someone/model"
+OWN_MACHINE = """
+import os, pathlib
+os.environ |= {"HF_HOME": os.environ["HF_HOME"] + os.environ["RANK"], "LOCAL_RANK": "0"}
+if os.environ["RANK"] == "1":
+    pathlib.Path.exists = lambda path: "home0" not in path.parts and os.path.exists(path)
+"""
 
 
 @pytest.fixture
@@ -67,8 +73,7 @@ def test_a_job_asks_the_hub_no_more_than_one_rank_does(hub, tmp_path):
 
 def test_each_machine_with_its_own_cache_gets_the_same_commit(hub, tmp_path):
     run, env, _, loss = hub
-    own_cache = "from os import environ as env\nenv['HF_HOME'] += env['RANK']\nenv['LOCAL_RANK'] = '0'\n"
-    (script := tmp_path / "train.py").write_text(own_cache + (ROOT / "train.py").read_text())
+    (script := tmp_path / "train.py").write_text(OWN_MACHINE + (ROOT / "train.py").read_text())
     torchrun = "-m torch.distributed.run --nproc-per-node=2 --rdzv-backend=c10d"
     torchrun += " --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
     status, output = finish(

@@ -102,7 +102,9 @@ def test_blocked_attention_equals_sdpa(kv_heads):
     torch.manual_seed(0)
     q, k, v = (torch.randn(768, 2, heads, 8).permute(1, 2, 0, 3) for heads in (4, kv_heads, kv_heads))
     sdpa = functools.partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
-    assert_same_with_gradients(cpu_attention.causal_attention, sdpa, q, k, v)
+    assert_same_with_gradients(
+        functools.partial(cpu_attention.causal_attention, scale=8**-0.5), sdpa, q, k, v
+    )
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch lacks oneDNN")

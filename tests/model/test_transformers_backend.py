@@ -1,7 +1,6 @@
 """transformers' own module in the trainer. tests/survey holds each model type against transformers."""
 
 import json
-import logging
 
 import pytest
 import torch
@@ -114,14 +113,13 @@ def test_frozen_tensors_stay_and_a_torch_optimizer_trains_the_rest(on, corpus, t
     assert same == {"model.embed_tokens.weight", *experts}
 
 
-def test_a_leak_that_no_list_knows_is_found(hf_folder, tmp_path, monkeypatch, caplog):
+def test_a_leak_that_no_list_knows_is_found(hf_folder, tmp_path, monkeypatch):
     plain = modeling_llama.LlamaMLP.forward
     shifted = lambda self, x: plain(self, x + torch.nn.functional.pad(x, (0, 0, 1, -1)))  # noqa: E731
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", shifted)
     corpus, run = write_documents(tmp_path), ["model=hf", f"model.path={hf_folder('llama')}", BACKEND]
-    with caplog.at_level(logging.INFO):
-        (row,) = train(tmp_path / "run", *run, *corpus.overrides, "trainer.steps=0")
-    assert "one at a time" in caplog.text
+    (row,) = train(tmp_path / "run", *run, *corpus.overrides, "trainer.steps=0")
+    assert "one at a time" in (tmp_path / "run/train.log").read_text()
     assert row["val/loss"] == pytest.approx(
         documents_loss(load(hf_folder("llama")), corpus.validation).item(), rel=1e-5
     )

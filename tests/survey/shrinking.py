@@ -22,7 +22,8 @@ SIZES = {
     r"qk_(rope|nope)_head_dim|rotary_dim|hidden_size_per_layer_input": 8,
     r"(\w+_)?(head_dim|head_size|d_head)|kv_channels|mamba_headdim": HEAD_DIM,
     r"(\w+_)?(intermediate_size\w*|ffn_dim|ffn_hidden_size|ff_dim|dim_ff|d_inner|n_inner|dff)": 48,
-    r"(\w+_)?hidden_size(_global)?|d_model|n_embd|emb_dim|embedding_(size|dim)|word_embed_proj_dim|lru_width|mamba_d_ssm": HIDDEN,
+    r"(\w+_)?hidden_size(_global)?|d_model|n_embd|emb_dim|embedding_(size|dim)": HIDDEN,
+    r"word_embed_proj_dim|lru_width|mamba_d_ssm": HIDDEN,
     r"\w*_rank|\w*d_state|(ssm_)?state_size": 16,
     r"num_experts_per_tok(en)?|moe_topk|moe_k|top_k_experts|moe_top_k": 2,
     r"n_shared_experts|(moe_)?num_shared_experts|n_groups?|topk_group|mamba_n_groups|num_expert_group": 1,
@@ -59,7 +60,12 @@ RECIPES = {
     | {"final_logit_softcapping": 2.0, "enable_moe_block": True}
     | {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16},
     "gemma4_unified_text": _GEMMA4,
-    "kolibri1_1": {"index_layers": [1, 3], "kv_source_layers": [0, 1, 2, 1], "index_compression": 4}
+    "kolibri1_1": {
+        "index_layers": [1, 3],
+        "kv_source_layers": [0, 1, 2, 1],
+        "index_compression": 4,
+        "index_num_heads": 2,
+    }
     | {"index_num_local_tokens": 4, "index_num_sink_tokens": 4, "index_pool_size": 48},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "qwen4_exp_text": _INDEXER

@@ -33,6 +33,7 @@ def _check_fields(config: Any, family: Family) -> None:
     from transformers import PretrainedConfig
 
     known = family.fields | family.irrelevant | GENERAL_FIELDS | set(PretrainedConfig().to_dict())
+    known |= {"partial_rotary_factor"}  # which takes effect only through rope_parameters
     for name, default in type(config)().to_dict().items():
         if name not in known and not is_dropout(name) and getattr(config, name) != default:
             raise unsupported(name, getattr(config, name), default)

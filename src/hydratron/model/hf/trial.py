@@ -134,7 +134,7 @@ class Trial:
 
     def _fastest(self) -> tuple[Speedups, Any]:
         """All of ours if that works, and otherwise each that does."""
-        best, module = Speedups(), self._plain
+        best, module = Speedups(), None
 
         def adopt(speedups: Speedups) -> bool:
             nonlocal best, module
@@ -147,7 +147,7 @@ class Trial:
         if not _succeeds(lambda: adopt(Speedups(OURS, OURS, True))):
             for name, choices in _FASTER.items():
                 any(_succeeds(lambda: adopt(best._replace(**{name: each}))) for each in choices)  # noqa: B023
-        return best, module
+        return best, module or self._load(best)
 
     def _keeps_documents_apart(self, module: Any) -> bool:
         tokens, length = self._tokens[:2], self._tokens.shape[1]

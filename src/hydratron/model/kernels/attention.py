@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from hydratron.model.kernels import cpu_attention
+from hydratron.model.kernels import cpu_attention, flash_attention
 from hydratron.model.limits import WINDOW_QUERIES
 
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -28,6 +28,13 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, lengths: list[int]
     """On [positions, rows, heads, head size]. `lengths` are those of the documents, row after row."""
     scale, size, sink = scoring.scale or q.shape[-1] ** -0.5, v.shape[-1], None
     scoring = scoring._replace(scale=scale)
+    is_plain = lengths is None and scoring.sinks is None and (scoring.window or len(q)) >= len(q)
+    if not (is_plain or scoring.cap) and flash_attention.suits(q, k, wide := _widened(v, q.shape[-1])):
+        tokens = (part.transpose(0, 1).flatten(0, 1) for part in (q, k, wide))
+        out = flash_attention.attend(
+            *tokens, scoring.sinks, lengths or [len(q)] * q.shape[1], scale, scoring.window
+        )
+        return out.unflatten(0, (-1, len(q))).transpose(0, 1)[..., :size]
     if scoring.sinks is not None:  # the sink becomes a key that reads its score from one more channel
         sink = F.pad(q.new_ones(1), (q.shape[-1], 0))
         q = torch.cat([q, (scoring.sinks / scale).to(q.dtype)[:, None].expand(*q.shape[:-1], 1)], -1)
@@ -47,7 +54,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, lengths: list[int]
 
 
 def _widened(x: Tensor, size: int) -> Tensor:
-    return x if x.shape[-1] == size else F.pad(x, (0, size - x.shape[-1]))
+    return x if x.shape[-1] >= size else F.pad(x, (0, size - x.shape[-1]))
 
 
 def _causal(scoring: Scoring, sink: Tensor | None, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

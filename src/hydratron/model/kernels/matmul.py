@@ -22,6 +22,9 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def add_weight_grad(total: Tensor, grad_output: Tensor, x: Tensor) -> None:
+    if x.is_cuda and total.dtype != x.dtype:
+        torch.addmm(total, grad_output.T, x, out_dtype=total.dtype, out=total)
+        return
     if not takes_onednn(x):
         total.addmm_(grad_output.T, x) if total.dtype == x.dtype else total.add_(grad_output.T @ x)
         return
