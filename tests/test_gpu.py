@@ -7,7 +7,9 @@ import torch
 
 from hydratron.metrics.devices import find_gpu
 from hydratron.metrics.timers import PHASES
+from hydratron.model.hf.trial import Trial
 from hydratron.model.kernels.attention import Scoring, attend
+from hydratron.model.pretrained.configs import build_config
 from hydratron.train.step import TrainStep
 from tests.documents import write_documents
 from tests.support import FAMILIES, assert_same_numbers, awkward_model, layout, reference_loss, train
@@ -107,6 +109,13 @@ def test_the_kernels_for_bf16_follow_those_for_fp32(settings, tmp_path):
     run = [*settings.split(), ONE, "trainer.steps=3", "trainer.eval_batches=1", "optim.lr=1e-4"]
     half, full = (train(tmp_path / each, *run, f"trainer.precision={each}") for each in ("bf16", "fp32"))
     assert_same_numbers(half, full, tolerance=5e-2)
+
+
+def test_the_trial_of_a_large_model_takes_little_memory():
+    torch.cuda.reset_peak_memory_stats()
+    before, config = torch.cuda.memory_allocated(), build_config({"model_type": "llama"})  # 27 GB in fp32
+    assert Trial(config, config.vocab_size, 2048, torch.device("cuda")).findings(False, []).packs
+    assert torch.cuda.max_memory_allocated() - before < 5e9
 
 
 def test_a_bf16_run_resumes(small, tmp_path):

@@ -1,10 +1,12 @@
 """The hub as a cluster uses it, against a stand-in, and the tokenizer files that travel with a model."""
 
+import json
 import pydoc_data.topics
 import shutil
 
 import pytest
 import sentencepiece
+from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from hydratron import api
@@ -24,6 +26,8 @@ from tests.support import (
     start,
     train,
 )
+from tests.survey.checks import small_model
+from tests.survey.shrinking import small_fields
 
 NAME = "someone/model"
 OWN_MACHINE = """
@@ -132,3 +136,19 @@ def test_a_sentencepiece_folder_trains_and_its_file_is_exported(settings, tmp_pa
     expected = sentencepiece.SentencePieceProcessor(model_proto=original).encode(sentence)
     for tokenizer in AutoTokenizer.from_pretrained(out), api.load_tokenizer(tmp_path / "run"):
         assert tokenizer.encode(sentence, add_special_tokens=False) == expected
+
+
+def test_prepare_fetches_the_shards_that_the_index_names_unless_the_model_is_refused(corpus, tmp_path):
+    for name, changes in ("main", {}), ("encoder", {"is_decoder": False}):
+        small_model(small_fields("bert") | changes).save_pretrained(tmp_path / name)
+        shard = (tmp_path / name / "model.safetensors").rename(tmp_path / name / f"{name}.safetensors")
+        index = {"weight_map": dict.fromkeys(load_file(shard), shard.name)}
+        (tmp_path / name / "model.safetensors.index.json").write_text(json.dumps(index))
+    with local_hub(NAME, {name: tmp_path / name for name in ("main", "encoder")}) as (address, _):
+        env = {"HF_ENDPOINT": address, "HF_HOME": f"{tmp_path}/home", "NO_PROXY": "127.0.0.1"}
+        for revision, expected in ("encoder", "not causal"), ("main", "weights are ready"):
+            run = "model=hf", f"model.path={NAME}", f"model.revision={revision}", *corpus.overrides
+            assert expected in hydratron("prepare", *run, env=env | {"HF_HUB_DISABLE_TELEMETRY": "1"})[1]
+    assert [path.name for path in tmp_path.glob("home/hub/*/snapshots/*/*.safetensors")] == [
+        "main.safetensors"
+    ]

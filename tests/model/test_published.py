@@ -128,3 +128,20 @@ def test_mxfp4_gives_what_transformers_makes_of_it(settings, corpus, tmp_path):
     torch.testing.assert_close(
         imported(tmp_path / "run", source, corpus, *layout(settings)), expected, rtol=0, atol=0
     )
+
+
+def test_a_tensor_that_transformers_passes_over_is_exported(corpus, tmp_path):
+    small_model(small_fields("gemma4_text")).save_pretrained(source := tmp_path / "model")
+    name, unused = "model.layers.3.self_attn.k_proj.weight", torch.randn(64, 64)  # this layer shares its keys
+    save_file(load_file(source / "model.safetensors") | {name: unused}, source / "model.safetensors")
+    assert imported(tmp_path / "run", source, corpus)[name].equal(unused)
+
+
+@pytest.mark.parametrize("model_type", ["minimax_m2", "nemotron_h"])
+def test_what_a_bf16_model_keeps_in_fp32_is_not_rounded(model_type, corpus, tmp_path):
+    small_model(small_fields(model_type)).save_pretrained(source := tmp_path / "model")
+    tensors = load_file(source / "model.safetensors")
+    tensors = {name: each.bfloat16() if each.dim() > 1 else each + 1e-4 for name, each in tensors.items()}
+    save_file(tensors, source / "model.safetensors")
+    after = imported(tmp_path / "run", source, corpus, "trainer.precision=bf16")
+    assert all(after[name].float().equal(each.float()) for name, each in tensors.items())

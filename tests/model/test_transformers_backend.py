@@ -10,6 +10,9 @@ from transformers.models.llama import modeling_llama
 from hydratron import api
 from hydratron.errors import UserError
 from hydratron.model import families
+from hydratron.model.hf.speedups import OURS, Speedups
+from hydratron.model.hf.trial import Trial
+from hydratron.model.pretrained.configs import build_config
 from tests.documents import documents_loss, write_documents
 from tests.support import (
     FAMILIES,
@@ -123,6 +126,20 @@ def test_a_leak_that_no_list_knows_is_found(hf_folder, tmp_path, monkeypatch):
     assert row["val/loss"] == pytest.approx(
         documents_loss(load(hf_folder("llama")), corpus.validation).item(), rel=1e-5
     )
+
+
+def test_rounding_in_a_deep_model_is_not_taken_for_a_difference():
+    fields = small_fields("gemma4_text") | {
+        "num_hidden_layers": 30,
+        "num_kv_shared_layers": 0,
+        "head_dim": 256,
+    }
+    fields |= {"layer_types": ["sliding_attention"] * 29 + ["full_attention"], "per_layer_config": {}}
+    trial = Trial(
+        build_config(fields | {"num_experts": 16, "top_k_experts": 8}), 257, 64, torch.device("cpu")
+    )
+    found = trial.findings(needs_routers=False, recomputed=[])
+    assert found.packs and found.speedups == Speedups(OURS, OURS, norms=True)
 
 
 def test_what_acts_only_in_long_rows_is_honoured(tmp_path):

@@ -6,8 +6,10 @@ from pathlib import Path
 import torch
 from safetensors.torch import save
 
+from hydratron.model.architecture import Architecture
+from hydratron.model.blueprint import Blueprint
 from hydratron.model.pretrained.configs import is_multimodal
-from hydratron.model.pretrained.contents import read_contents
+from hydratron.model.pretrained.contents import read_contents, within_whole
 from hydratron.model.pretrained.hub import read_config
 
 FOLDER = "carried"  # within a checkpoint's model files
@@ -15,9 +17,14 @@ TENSORS, PREFIX = "model.safetensors", "prefix.json"
 PROCESSOR_FILES = "*processor_config.json"
 
 
-def carried_from_model(folder: Path) -> dict[str, bytes]:
+def carried_from_model(folder: Path, arch: Blueprint) -> dict[str, bytes]:
     """By their path within a checkpoint's model files."""
     contents = read_contents(folder)
+    if not isinstance(arch, Architecture):
+        from hydratron.model.hf.weight_sources import unread_tensors
+
+        for name in sorted(unread_tensors(contents.own, arch)):
+            contents.carried[within_whole(name, contents.prefix)] = contents.own[name]
     if not contents.carried and not contents.prefix:
         return {}
     tensors = {

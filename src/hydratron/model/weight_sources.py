@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from hydratron.model.architecture import Architecture
-from hydratron.model.pretrained.contents import read_contents, refuse_mismatches, untied
+from hydratron.model.pretrained.contents import OLD_BUFFERS, read_contents, refuse_mismatches, untied
 from hydratron.model.pretrained.files import FileTensor
 from hydratron.model.shards import Tile
 from hydratron.model.tensors import NamedTensor, TensorSpec
@@ -24,8 +24,6 @@ WeightSource = Callable[[TensorSpec, Tile, torch.Tensor], None]
 log = logging.getLogger(__name__)
 
 _ROWS_PER_SEED = 256
-# Constants that older releases of transformers saved beside the weights.
-_BUFFERS = re.compile(r"(rotary_emb\.inv_freq|\.attn\.(masked_)?bias)$")
 
 
 def random_weights(arch: Architecture, seed: int) -> WeightSource:
@@ -95,7 +93,7 @@ def _match_tensors(folder: Path, arch: Architecture) -> dict[str, FileTensor]:
     found = {
         base + name if base + name in wanted else name: tensor
         for name, tensor in read_contents(folder).own.items()
-        if not _BUFFERS.search(name)
+        if not OLD_BUFFERS.search(name)
     }
     if arch.tied and output in found:
         head = found.pop(output)

@@ -44,7 +44,7 @@ def set_weights(start: Start, state: TrainState) -> dict[str, bytes]:
         with announced(f"loading the weights of {cfg.model.path}"):
             folder = fetch_once(ranks, model_download(cfg).weights(start.inputs.folder))
             state.weights.fill(_pretrained(folder, model, cfg.seed, start.precision))
-        carried = partial(carried_from_model, folder)
+        carried = partial(carried_from_model, folder, model.arch)
     else:
         with announced("drawing the first weights"):
             state.weights.fill(_random(model, cfg.seed))

@@ -109,6 +109,11 @@ def _print_memory(job: PlanInputs, layout: Layout, footprint: Footprint, gpu: Gp
 def _print_options(job: PlanInputs, footprint: Footprint, cluster: Cluster, name: str, top: int) -> None:
     batch = job.cfg.trainer.global_batch
     options = ranked_options(job.model.arch, job.model.shape, footprint, batch, cluster)
+    if not options and job.model.shape.indivisible:
+        raise UserError(
+            f"no layout of this job fits on {name}, as each GPU holds all weights and gradients of a model "
+            "without native layers. Try larger GPUs, a shorter data.seq_len, or model.freeze."
+        )
     if not options:
         raise UserError(
             f"no layout of this job fits on {name}. Try more or larger GPUs, a shorter data.seq_len, or a "

@@ -17,15 +17,15 @@ from transformers.pytorch_utils import Conv1D
 from hydratron.config.layout import Layout
 from hydratron.errors import UserError
 from hydratron.model.blueprint import Blueprint
-from hydratron.model.hf.loading import refusing, skeleton
+from hydratron.model.hf.loading import layer_of, refusing, skeleton
 from hydratron.model.layers import Cost
 from hydratron.model.layers.attention import keys_seen
 from hydratron.model.naming import with_frozen
 from hydratron.model.pretrained.configs import Fields, fields_of
 from hydratron.model.tensors import NamedTensor, TensorSpec
 
-_LAYER = re.compile(r".*?\.\d+(?=\.)")
 _TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
+_ROUTER_BIAS = r"e_score_correction_bias$"  # bf16 would round away the differences between experts
 _ROUTERS = (".gate", ".router", ".shared_expert_gate")
 
 
@@ -38,8 +38,7 @@ class TransformersBlueprint(Blueprint):
 
     @cached_property
     def layer_names(self) -> list[str]:
-        matches = map(_LAYER.match, self.module.state_dict())
-        return list(dict.fromkeys(match[0] for match in matches if match))
+        return [name for name in dict.fromkeys(map(layer_of, self.module.state_dict())) if name]
 
     @cached_property
     def tensors(self) -> list[TensorSpec]:
@@ -86,7 +85,7 @@ class TransformersBlueprint(Blueprint):
 
     def _spec(self, tensor: Any, name: str, *aliases: str) -> TensorSpec:
         path, _, leaf = name.rpartition(".")
-        owner, shape, match = self.module.get_submodule(path), tuple(tensor.shape), _LAYER.match(name)
+        owner, shape, layer = self.module.get_submodule(path), tuple(tensor.shape), layer_of(name)
         is_linear = isinstance(owner, nn.Linear | Conv1D)
         is_stack = (
             path.endswith("experts") and len(shape) in (2, 3) and shape[0] == getattr(owner, "num_experts", 0)
@@ -100,12 +99,12 @@ class TransformersBlueprint(Blueprint):
             parts=(rows // 2, rows - rows // 2) if is_fused else (rows,),
             columns=(math.prod(own[1:]),) if own[1:] else (),
             init="own",
-            is_hidden_matrix=bool(match and is_matrix),
+            is_hidden_matrix=bool(layer and is_matrix),
             experts=experts,
             module_shape=own,
             dtype=self._dtype(name, tensor),
             slot="module",
-            layer=self.layer_names.index(match[0]) if match else None,
+            layer=self.layer_names.index(layer) if layer else None,
             names=(f"{path}.{{expert}}.{leaf}" if experts else name,),
             aliases=(name, *aliases),
         )
@@ -114,7 +113,7 @@ class TransformersBlueprint(Blueprint):
     def _dtype(self, name: str, tensor: Any) -> str | None:
         if tensor.dtype != torch.bfloat16:
             return str(tensor.dtype).removeprefix("torch.")
-        strict = self.module._keep_in_fp32_modules_strict or ()
+        strict = *(self.module._keep_in_fp32_modules_strict or ()), _ROUTER_BIAS
         return "float32" if any(re.search(pattern, name) for pattern in strict) else None
 
 

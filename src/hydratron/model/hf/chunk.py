@@ -149,12 +149,13 @@ def _build(
 ) -> Any:
     """With weights of 0. Saved buffers become frozen parameters, so that `Weights` has them."""
     shapes = arch.module.state_dict()
-    zeros = {
-        spec.name: torch.zeros(shapes[spec.name].shape, dtype=dtype_of(spec, dtype)) for spec in arch.tensors
+    blanks = {  # never written, so they take no memory on the host
+        spec.name: torch.empty(shapes[spec.name].shape, dtype=dtype_of(spec, dtype)) for spec in arch.tensors
     }
-    module = found.speedups.load(config, zeros, dtype)
+    module = found.speedups.load(config, blanks, dtype)
     for spec in arch.tensors:
-        param = nn.Parameter(zeros.pop(spec.name).to(device), requires_grad=not spec.is_frozen)
+        zeros = torch.zeros_like(blanks.pop(spec.name), device=device)
+        param = nn.Parameter(zeros, requires_grad=not spec.is_frozen)
         vars(param)["spec"] = spec
         for path, _, leaf in (name.rpartition(".") for name in spec.aliases):
             setattr(module.get_submodule(path), leaf, param)

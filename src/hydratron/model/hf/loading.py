@@ -1,6 +1,7 @@
 """Make transformers' module for a config, quietly and without any code from the hub."""
 
 import copy
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,13 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 from transformers.utils import logging
 
 from hydratron.errors import UserError
+
+_LAYER = re.compile(r".*?\.\d+(?=\.)")
+
+
+def layer_of(tensor_name: str) -> str | None:
+    """The name of the numbered module that holds it."""
+    return match[0] if (match := _LAYER.match(tensor_name)) else None
 
 
 def load_module(

@@ -6,6 +6,7 @@ The trial has the model's real shape, random weights, and fp32.
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,19 +16,14 @@ from torch import Tensor, nn
 from hydratron.errors import UserError
 from hydratron.model.hf.body import Body
 from hydratron.model.hf.loading import load_module, quietly, refusing
-from hydratron.model.hf.probe import (
-    POSITIONS,
-    Noise,
-    are_close,
-    leaves_of,
-    logits_of,
-    probe_tokens,
-    shortened,
-)
+from hydratron.model.hf.noise import Noise
+from hydratron.model.hf.probe import POSITIONS, are_close, leaves_of, logits_of, probe_tokens, shortened
 from hydratron.model.hf.speedups import OURS, Speedups, recompute_layers
 from hydratron.model.pretrained.configs import Fields, build_config, fields_of, whole_fields
 
 _FASTER: dict[str, tuple[Any, ...]] = {"attention": (OURS, "sdpa"), "experts": (OURS,), "norms": (True,)}
+_DRAWS_WITH_EXPERTS = 3
+_CANNOT_RUN = "transformers cannot run it on token ids alone"
 
 
 @dataclass(frozen=True)
@@ -46,25 +42,32 @@ class Trial:
     """Refuses a model that cannot be trained rightly."""
 
     def __init__(self, config: Any, vocab: int, seq_len: int, device: torch.device) -> None:
-        self._type, self._vocab, self._device, self._noise = config.model_type, vocab, device, Noise(device)
+        self._type, self._vocab, self._noise = config.model_type, vocab, Noise(device)
         self._fields = shortened(fields_of(config), seq_len)
-        self._tokens = probe_tokens(vocab, self._fields, min(seq_len, POSITIONS), device)
-        lacks_padding = ", perhaps as its pad_token_id is null" * (
-            self._fields.get("pad_token_id", 0) is None
-        )
-        with refusing(self._type, f"transformers cannot run it on token ids alone{lacks_padding}"):
+        lacks_padding = self._fields.get("pad_token_id", 0) is None
+        with refusing(self._type, _CANNOT_RUN + ", perhaps as its pad_token_id is null" * lacks_padding):
             self._config = build_config(self._fields)
             self._weights = self._noise.weights(self._config)
             self._plain = self._load(Speedups())
-            self._expected = logits_of(self._plain, self._tokens[:2])
+            self._draws = [
+                probe_tokens(vocab, self._fields, min(seq_len, POSITIONS), device, seed)
+                for seed in range(_DRAWS_WITH_EXPERTS if "expert" in " ".join(self._weights) else 1)
+            ]
+            self._tokens, self._expected = self._draws[0], cache(partial(_two_rows, self._plain))
+            self._expected(self._tokens)
+
+    def check(self) -> tuple[float, float | None]:
+        """Whether it can be trained at all. Gives the scale and the cap of its logits."""
+        with refusing(self._type, _CANNOT_RUN):
+            self._check_causal()
+            return self._logit_function()
 
     def findings(self, needs_routers: bool, recomputed: list[str]) -> Findings:
         """`recomputed` names the layers that will be."""
-        with refusing(self._type, "transformers cannot run it on token ids alone"):
-            self._check_causal()
-            scale, cap = self._logit_function()
+        scale, cap = self.check()
+        with refusing(self._type, _CANNOT_RUN):
             speedups, module = self._fastest()
-            packs = speedups.attention == OURS and _succeeds(lambda: self._keeps_documents_apart(module))
+            packs = speedups.attention == OURS and _succeeds(partial(self._holds, self._isolates, module))
             found = Findings(speedups, packs, scale, cap, *self._used(module, needs_routers))
         way_on = "; try trainer.recompute=false" * bool(recomputed)
         with refusing(self._type, f"its backward pass fails{way_on}"), torch.enable_grad(), quietly():
@@ -76,41 +79,46 @@ class Trial:
     def check_whole(self, whole: Fields) -> None:
         """On text, a multimodal model must compute what its language model does alone."""
         mappings = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        with refusing(whole["model_type"], "transformers cannot run it on token ids alone"):
+        with refusing(whole["model_type"], _CANNOT_RUN):
             config = build_config(whole_fields(whole, self._fields))
             kind = next((each[type(config)] for each in mappings if type(config) in each), None)
             kind = kind or getattr(transformers, whole["architectures"][0])
             options = {"attn_implementation": "eager", "experts_implementation": "eager"}
             module = load_module(config, self._noise.weights(config, kind), torch.float32, kind, **options)
-            logits = logits_of(module.to(self._device), self._tokens[:2])
-        if not are_close(logits, self._expected):
+            is_alike = self._holds(self._agrees, self._noise.to_device(module))
+        if not is_alike:
             raise UserError(
                 f"model_type={whole['model_type']} computes other logits for text than its {self._type} does "
                 "alone, so training that would be wrong. Save the text model alone to train it as such."
             )
 
     def _load(self, speedups: Speedups) -> Any:
-        return speedups.load(self._config, self._weights, torch.float32).to(self._device)
+        return self._noise.to_device(speedups.load(self._config, self._weights, torch.float32))
 
     def _refuse(self, problem: str) -> UserError:
         return UserError(f"model_type={self._type} cannot be trained with this config: {problem}")
 
+    def _holds(self, claim: Callable[..., bool], *arguments: Any) -> bool:
+        """Now and then rounding tips a router's choice. A real difference shows for any tokens."""
+        return any(claim(*arguments, tokens) for tokens in self._draws)
+
+    def _agrees(self, module: Any, tokens: Tensor) -> bool:
+        return are_close(_two_rows(module, tokens), self._expected(tokens))
+
+    def _ignores(self, part: Any, tokens: Tensor) -> bool:
+        """Whether the first half of the first row is the same with other tokens in `part` of two rows."""
+        changed, half = tokens.clone(), tokens.shape[1] // 2 - 1
+        changed[part] = tokens[2][part[1]]
+        return are_close(_two_rows(self._plain, changed)[0, :half], self._expected(tokens)[0, :half])
+
     def _check_causal(self) -> None:
-        (first, second, other), cut = self._tokens, self._tokens.shape[1] // 2 - 1
-
-        def changes(*rows: Tensor) -> bool:
-            return not are_close(logits_of(self._plain, torch.stack(rows))[0, :cut], self._expected[0, :cut])
-
-        if not self._expected.isfinite().all() or changes(first, second):
+        if not self._expected(self._tokens).isfinite().all() or not self._holds(self._agrees, self._plain):
             raise self._refuse("its results are not finite, or change from one call to the next")
-        if changes(torch.cat([first[:cut], other[cut:]]), second):
-            fix = "Add +model.config.is_decoder=true to train it as a decoder." * (
-                self._fields.get("is_decoder") is False
-            )
-            raise self._refuse(
-                f"it is not causal, as later tokens change the results of earlier ones. {fix}".strip()
-            )
-        if changes(first, other):
+        if not self._holds(self._ignores, (0, slice(self._tokens.shape[1] // 2 - 1, None))):
+            problem = "it is not causal, as later tokens change the results of earlier ones."
+            fix = " Add +model.config.is_decoder=true to train it as a decoder."
+            raise self._refuse(problem + fix * (self._fields.get("is_decoder") is False))
+        if not self._holds(self._ignores, (1, slice(None))):
             raise self._refuse("one row changes another's results, which would depend on the micro-batch")
 
     def _logit_function(self) -> tuple[float, float | None]:
@@ -125,10 +133,10 @@ class Trial:
         cap = None if limit > 2**39 * scale else limit
         scale = 1.0 if abs(scale - 1) < 1e-6 else scale
         with head.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0])):
-            logits_of(self._plain, self._tokens[:2])
+            expected = _two_rows(self._plain, self._tokens)
         logits = nn.functional.linear(seen[0] * scale, head.weight, head.bias)
         logits = (logits / cap).tanh() * cap if cap else logits
-        if len(seen) > 1 or not are_close(logits[..., : self._vocab], self._expected):
+        if len(seen) > 1 or not are_close(logits[..., : self._vocab], expected):
             raise self._refuse("its logits are not those of its output layer, perhaps scaled and capped")
         return scale, cap
 
@@ -138,32 +146,26 @@ class Trial:
 
         def adopt(speedups: Speedups) -> bool:
             nonlocal best, module
-            if works := are_close(
-                logits_of(faster := self._load(speedups), self._tokens[:2]), self._expected
-            ):
+            if works := self._holds(self._agrees, faster := self._load(speedups)):
                 best, module = speedups, faster
             return works
 
-        if not _succeeds(lambda: adopt(Speedups(OURS, OURS, True))):
+        if not _succeeds(partial(adopt, Speedups(OURS, OURS, True))):
             for name, choices in _FASTER.items():
-                any(_succeeds(lambda: adopt(best._replace(**{name: each}))) for each in choices)  # noqa: B023
+                any(_succeeds(partial(adopt, best._replace(**{name: each}))) for each in choices)
         return best, module or self._load(best)
 
-    def _keeps_documents_apart(self, module: Any) -> bool:
-        tokens, length = self._tokens[:2], self._tokens.shape[1]
+    def _isolates(self, module: Any, tokens: Tensor) -> bool:
+        tokens, length = tokens[:2], tokens.shape[1]
         cuts = sorted({0, length // 3, length, length + 1, length + length // 6, 2 * length})
         lengths = [end - start for start, end in itertools.pairwise(cuts)]
-        positions = torch.cat([torch.arange(each, device=self._device) for each in lengths]).view_as(tokens)
+        positions = torch.cat([torch.arange(each, device=tokens.device) for each in lengths]).view_as(tokens)
         packed = logits_of(module, tokens, position_ids=positions, document_lengths=lengths)
         apart = [logits_of(self._plain, document[None]) for document in tokens.flatten().split(lengths)]
         return are_close(packed, torch.cat(apart, 1).view_as(packed))
 
     def _used(self, module: Any, needs_routers: bool) -> tuple[frozenset[str], frozenset[str]]:
-        names, body, found = (
-            {param: name for name, param in module.named_parameters(remove_duplicate=True)},
-            Body(module),
-            [],
-        )
+        names, body, found = {param: name for name, param in module.named_parameters()}, Body(module), []
         for tokens in self._tokens, self._tokens[:1, :1]:
             with torch.enable_grad():
                 hidden, routers = body(tokens, needs_routers)
@@ -175,8 +177,14 @@ class Trial:
         return found[0], found[1]
 
 
+def _two_rows(module: Any, tokens: Tensor) -> Tensor:
+    return logits_of(module, tokens[:2])
+
+
 def _succeeds(attempt: Callable[[], bool]) -> bool:
     try:
         return attempt()
+    except torch.OutOfMemoryError:
+        raise
     except Exception:  # the model's code expects something that ours lacks
         return False

@@ -30,11 +30,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, lengths: list[int]
     scoring = scoring._replace(scale=scale)
     is_plain = lengths is None and scoring.sinks is None and (scoring.window or len(q)) >= len(q)
     if not (is_plain or scoring.cap) and flash_attention.suits(q, k, wide := _widened(v, q.shape[-1])):
-        tokens = (part.transpose(0, 1).flatten(0, 1) for part in (q, k, wide))
+        length, rows = q.shape[:2]
+        q, k, v = (part.transpose(0, 1).flatten(0, 1) for part in (q, k, wide))
         out = flash_attention.attend(
-            *tokens, scoring.sinks, lengths or [len(q)] * q.shape[1], scale, scoring.window
+            q, k, v, scoring.sinks, lengths or [length] * rows, scale, scoring.window
         )
-        return out.unflatten(0, (-1, len(q))).transpose(0, 1)[..., :size]
+        return out.unflatten(0, (rows, length)).transpose(0, 1)[..., :size]
     if scoring.sinks is not None:  # the sink becomes a key that reads its score from one more channel
         sink = F.pad(q.new_ones(1), (q.shape[-1], 0))
         q = torch.cat([q, (scoring.sinks / scale).to(q.dtype)[:, None].expand(*q.shape[:-1], 1)], -1)
@@ -45,8 +46,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, lengths: list[int]
     if lengths is None:
         out = _causal(scoring, sink, *(part.permute(1, 2, 0, 3) for part in (q, k, v))).permute(2, 0, 1, 3)
     else:
-        rows = (part.transpose(0, 1).flatten(0, 1).transpose(0, 1)[None] for part in (q, k, v))
-        documents = zip(*(part.split(lengths, 2) for part in rows), strict=True)
+        joined = (part.transpose(0, 1).flatten(0, 1).transpose(0, 1)[None] for part in (q, k, v))
+        documents = zip(*(part.split(lengths, 2) for part in joined), strict=True)
         with sdpa_kernel(_WITHOUT_CUDNN):  # which would build a plan for each new length
             outs = [_causal(scoring, sink, *document)[0].transpose(0, 1) for document in documents]
         out = torch.cat(outs).unflatten(0, (q.shape[1], q.shape[0])).transpose(0, 1)

@@ -15,10 +15,9 @@ def suits(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """On [positions, rows, heads, head size]."""
     if not q.is_cuda or q.dtype != torch.bfloat16 or q.shape[-1] % 8:
         return False
-    parts = (part.permute(1, 2, 0, 3) for part in (q, k, v))
-    return torch.backends.cuda.can_use_flash_attention(
-        torch.backends.cuda.SDPAParams(*parts, None, 0.0, True, True)  # type: ignore[call-arg]
-    )
+    q, k, v = (part.permute(1, 2, 0, 3) for part in (q, k, v))
+    cuda: Any = torch.backends.cuda
+    return cuda.can_use_flash_attention(cuda.SDPAParams(q, k, v, None, 0.0, True, True))
 
 
 def attend(

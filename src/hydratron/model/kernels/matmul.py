@@ -1,6 +1,7 @@
 """Matrix products: the fastest library for the device, and weight gradients added in place."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ _CPU = torch.cpu.get_capabilities()
 _ONEDNN = bool(
     torch.backends.mkldnn.is_available() and "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f")
 )
+_ROWS = 32
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -38,8 +40,8 @@ def takes_onednn(x: Tensor) -> bool:
 
 
 def _padded(x: Tensor) -> Tensor:
-    """oneDNN compiles a kernel for each shape, and an expert gets another number of rows every time."""
-    return torch.cat([x, x.new_zeros(-len(x) % 32, x.shape[1])]) if len(x) % 32 and takes_onednn(x) else x
+    """oneDNN compiles and keeps a kernel for each shape, and an expert's number of rows keeps changing."""
+    return F.pad(x, (0, 0, 0, -len(x) % _ROWS)) if len(x) % _ROWS and x.is_cpu else x
 
 
 def already_added(weight: Any) -> Tensor:
@@ -78,7 +80,7 @@ class _GroupedLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, counts: list[int], transposed: bool) -> Tensor:
         ctx.save_for_backward(x)
         ctx.weight, ctx.counts, ctx.transposed = weight, counts, transposed
-        return _each(x.split(counts), weight.mT if transposed else weight, counts)
+        return _each(_overlapping(x, counts), weight.mT if transposed else weight, counts)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -86,11 +88,17 @@ class _GroupedLinear(torch.autograd.Function):
         grad_x = _each(grads, weight if ctx.transposed else weight.mT, ctx.counts)
         if not weight.requires_grad:
             return grad_x, None, None, None
-        for total, *factors in zip(
-            weight.main_grad, grads, ctx.saved_tensors[0].split(ctx.counts), strict=True
-        ):
+        inputs = _overlapping(ctx.saved_tensors[0], ctx.counts)
+        for total, *factors in zip(weight.main_grad, grads, inputs, strict=True):
             add_weight_grad(total, *(factors[::-1] if ctx.transposed else factors))
         return grad_x, already_added(weight), None, None
+
+
+def _overlapping(x: Tensor, counts: list[int]) -> list[Tensor]:
+    """Each group as long as `_padded` makes it, but filled with the next one's rows to save a copy."""
+    ends = accumulate(counts)
+    spare = [-count % _ROWS * x.is_cpu for count in counts]
+    return [_padded(x[end - n : end + more]) for end, n, more in zip(ends, counts, spare, strict=True)]
 
 
 def _each(groups: Sequence[Tensor], weights: Tensor, counts: list[int]) -> Tensor:

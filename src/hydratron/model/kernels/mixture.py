@@ -16,13 +16,15 @@ def mix(x: Tensor, gates: Tensor, chosen: Tensor, count: int, experts: SortedExp
     """`x` is [..., hidden]. `gates` and `chosen` are [..., top k]."""
     picks = chosen.flatten()
     counts = picks.new_zeros(count).scatter_add_(0, picks, torch.ones_like(picks))
-    copies = x.unsqueeze(-2).expand(*chosen.shape, -1)
-    outs = in_order(picks, copies.flatten(0, -2), lambda tokens: experts(tokens, counts))
+    outs = in_order(picks, x.flatten(0, -2), lambda tokens: experts(tokens, counts))
     return (outs.unflatten(0, chosen.shape) * gates.to(x.dtype).unsqueeze(-1)).sum(-2)
 
 
 def in_order(keys: Tensor, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
-    """Apply `function` to the rows of `x` sorted by their keys, and put the result's rows back."""
+    """Apply `function` to the rows of `x` sorted by their keys, and put the result's rows back.
+
+    With several keys for each row, a row is repeated for each.
+    """
     order = keys.argsort(stable=True)
     inverse = order.argsort()
     return _Reorder.apply(function(_Reorder.apply(x, order, inverse)), inverse, order)
@@ -40,13 +42,15 @@ def expert_linear(
 
 
 class _Reorder(torch.autograd.Function):
-    """Indexing with a permutation, whose gradient needs no atomic additions."""
+    """Repeats each row equally often and permutes them all. Its gradient needs no atomic additions."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
         ctx.save_for_backward(inverse)
-        return x.index_select(0, order)
+        ctx.repeats = max(1, len(order)) // max(1, len(x))
+        return x.index_select(0, order if ctx.repeats == 1 else order // ctx.repeats)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        return grad.index_select(0, *ctx.saved_tensors), None, None
+        grad = grad.index_select(0, *ctx.saved_tensors)
+        return grad if ctx.repeats == 1 else grad.unflatten(0, (-1, ctx.repeats)).sum(1), None, None

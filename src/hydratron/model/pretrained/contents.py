@@ -13,6 +13,8 @@ from hydratron.model.pretrained.files import FileTensor, open_tensors
 from hydratron.model.pretrained.hub import read_config
 from hydratron.model.pretrained.quantized import check_full_precision, dequantized
 
+# Constants that older releases of transformers saved beside the weights.
+OLD_BUFFERS = re.compile(r"(rotary_emb\.inv_freq|\.(attn|attention)\.(masked_)?bias|\.position_ids)$")
 _TEXT_MODEL = re.compile(r"(model\.)?(language|text)_model\.")
 
 

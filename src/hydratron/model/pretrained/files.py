@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from hydratron.errors import JSON_ERRORS, UserError
-from hydratron.model.pretrained.hub import OFFLINE_FIX
+from hydratron.model.pretrained.hub import INDEX_FILE, OFFLINE_FIX, SINGLE_FILE
 
 
 class FileTensor(NamedTuple):
@@ -21,7 +21,7 @@ class FileTensor(NamedTuple):
 
 
 def open_tensors(folder: Path) -> dict[str, FileTensor]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    single, index = folder / SINGLE_FILE, folder / INDEX_FILE
     from_hub = f" If it comes from the hub: {OFFLINE_FIX}" * (folder.parent.name == "snapshots")
     if not single.exists() and not index.exists():
         raise UserError(

@@ -1,5 +1,6 @@
 """A transformers model's folder, on this machine or from the hub."""
 
+import glob
 import json
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -11,8 +12,8 @@ from hydratron.errors import JSON_ERRORS, UserError
 from hydratron.run.folder import RunFolder
 
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.spm", "*.codes")
-WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
-_OTHER_FORMATS = ["*/*.json", "*/*.txt", "*/*.model", "*/*.safetensors"]  # such as onnx/ and original/
+SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+_OTHER_FORMATS = ["*/*.json", "*/*.txt", "*/*.model"]  # such as onnx/ and original/
 OFFLINE_FIX = (
     "On a machine without internet, first run `hydratron prepare` with the same overrides on one that has "
     "it and shares HF_HOME."
@@ -29,8 +30,11 @@ class Download(NamedTuple):
 
     def weights(self, folder: Path) -> "Download":
         """Those of the commit that `folder` holds, even if the branch has moved since."""
-        is_local = Path(self.name).is_dir()
-        return self._replace(revision=None if is_local else folder.name, patterns=WEIGHT_FILES)
+        if Path(self.name).is_dir():
+            return self
+        index = read_config(folder / INDEX_FILE) if (folder / INDEX_FILE).exists() else {}
+        shards = sorted(set(index.get("weight_map", {}).values()))
+        return self._replace(revision=folder.name, patterns=(SINGLE_FILE, *map(glob.escape, shards)))
 
 
 Fetch = Callable[[Download], Path]
@@ -53,8 +57,8 @@ def fetch(wanted: Download, cached_only: bool = False) -> Path:
 
     files: dict[str, Any] = {"allow_patterns": list(patterns), "ignore_patterns": _OTHER_FORMATS}
     try:
-        is_cached = isinstance(try_to_load_from_cache(name, "model.safetensors", revision=revision), str)
-        with disable_progress_bars() if patterns != WEIGHT_FILES or is_cached else nullcontext():
+        is_cached = isinstance(try_to_load_from_cache(name, patterns[-1], revision=revision), str)
+        with disable_progress_bars() if patterns == SMALL_FILES or is_cached else nullcontext():
             return Path(snapshot_download(name, revision=revision, local_files_only=cached_only, **files))
     except Exception as error:  # the hub's client raises many kinds, with no common base
         raise UserError(redact(_explained(wanted, error))) from None
