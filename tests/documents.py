@@ -12,13 +12,13 @@ from transformers import PreTrainedTokenizerFast
 
 from tests.support import VOCAB, Corpus
 
-END = 9
+END = 9  # other ids are higher, and so clear of the special ones of any config
 # Long enough to cross a delta net's chunk. The first row is one document, and the last ends in padding.
 LENGTHS = [[72], [20, 1, 2, 49], [5, 67], [31, 12]], [[9, 40, 23]]
 
 
 def write_documents(folder, lengths=LENGTHS):
-    """`train` and `validation` hold the documents. Their ids stay clear of the special ones of any config."""
+    """`train` and `validation` hold the documents. Only the last row of each may fall short."""
     random, parts, width = np.random.default_rng(0), [], sum(lengths[0][0])
     for name, rows in zip(("train", "val"), lengths, strict=True):
         rows = [[[*random.integers(END + 1, VOCAB, n - 1).tolist(), END] for n in row] for row in rows]

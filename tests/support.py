@@ -295,7 +295,8 @@ def reference_loss(model, rows):
     """transformers on each row alone, weighted by its targets."""
     import torch
 
-    losses = [model(ids := torch.tensor([row]), labels=ids).loss * (len(row) - 1) for row in rows if row[1:]]
+    batches = (torch.tensor([row]) for row in rows if row[1:])
+    losses = [model(ids, labels=ids, use_cache=False).loss * (ids.numel() - 1) for ids in batches]
     return sum(losses) / sum(len(row) - 1 for row in rows)
 
 

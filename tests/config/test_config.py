@@ -40,7 +40,7 @@ def without_torch(tmp_path, *arguments):
         ("run_dir=blocked/torch.py", "blocked/torch.py must be a folder"),
         ("model=hf", "model=hf needs model.path"),
         ("distributed.nproc=3", "trainer.global_batch=16 does not divide among 3"),
-        ("distributed.nproc=4 distributed.tp=4", "The nearest layouts that work on 4 ranks"),
+        ("distributed.nproc=8 distributed.tp=8", "The nearest layouts that work on 8 ranks"),
     ],
 )
 def test_a_mistake_gets_one_message_before_torch_is_imported(overrides, message, tmp_path):

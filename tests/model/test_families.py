@@ -16,6 +16,7 @@ from hydratron.config.schema import ModelConfig
 from hydratron.engine import releases
 from hydratron.model import description
 from hydratron.model.families import family_of
+from hydratron.model.gpt import Gpt
 from hydratron.model.native import UNDECLARED_FIELDS
 from hydratron.run.folder import find_checkpoint
 from tests.documents import write_documents
@@ -80,7 +81,7 @@ def test_a_drawn_shape_matches_transformers(draw, corpus, tmp_path):
     rng, model_type = random.Random(draw), MODEL_TYPES[draw % len(MODEL_TYPES)]
     if model_type == "phi3" or rng.random() < 0.3:  # LongRoPE counts a row's padding, unless it is isolated
         corpus = write_documents(
-            tmp_path, ([[SEQ_LEN], *[[7, 1, 16], [2, 9], [21, 3]] * 3, [5], [23]], [[9, 15]])
+            tmp_path, ([[SEQ_LEN]] * 2 + [[7, 1, 16], [2, 22], [21, 3]] * 3 + [[5, 9]], [[9, 15]])
         )
     model = awkward_model((model_type, fields := draw_model(rng, model_type)))
     model.save_pretrained(tmp_path / "model")
@@ -164,3 +165,17 @@ def test_the_routers_bias_moves_against_each_experts_load(hf_folder, corpus, tmp
     torch.testing.assert_close(
         exported(tmp_path)["model.layers.1.mlp.gate.e_score_correction_bias"], expected
     )
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_parameters_module_is_called_in_order(name, hf_folder, corpus, tmp_path):
+    """Otherwise overlapped gathering would not wait for it, once a bucket ends beside it."""
+    chunks, called = [], []
+
+    def note(module, _):
+        (chunks if isinstance(module, Gpt) else called).append(module)
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        train(tmp_path, "model=hf", f"model.path={hf_folder(name)}", *corpus.overrides, "trainer.steps=0")
+    owners = [module for module in chunks[0].modules() if list(module.parameters(recurse=False))]
+    assert [module for module in dict.fromkeys(called) if module in owners] == owners

@@ -77,16 +77,26 @@ def _tokenizer_files(tokenizer: Any, model_type: str) -> dict[str, bytes]:
             path.name: path.read_bytes() for each in _VOCABULARY_FILES for path in source.glob(each)
         } | files
     settings = json.loads(files["tokenizer_config.json"])
-    if overruled := model_type == "qwen2" and not type(tokenizer).__name__.startswith("Qwen2"):
+    if overruled := _is_overruled(tokenizer, model_type):
         log.warning(
-            "transformers 5 gives every qwen2 model Qwen's way of splitting text, and this tokenizer has "
-            "its own. Load the export's tokenizer with PreTrainedTokenizerFast, not AutoTokenizer."
+            f"transformers 5 gives every {model_type} model that family's way of splitting text, and this "
+            "tokenizer has its own. Load the export's with PreTrainedTokenizerFast, not AutoTokenizer."
         )
     if overruled or settings.get("tokenizer_class") in GENERIC_CLASSES:
         settings["tokenizer_class"] = GENERIC_CLASSES[0]
     if isinstance(settings.get("extra_special_tokens"), list):  # transformers 4 reads this key as a mapping
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
     return files | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}
+
+
+def _is_overruled(tokenizer: Any, model_type: str) -> bool:
+    from transformers.models.auto import tokenization_auto as auto
+
+    forced = model_type in auto.MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS
+    return forced and auto.TOKENIZER_MAPPING_NAMES[model_type] not in (
+        *GENERIC_CLASSES,
+        type(tokenizer).__name__,
+    )
 
 
 def _portable(hf_config: Any) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hydratron.engine import cpu, optional
 from hydratron.model.head import Head, LossFunction
+from hydratron.model.layers import BLOCKS
 from hydratron.model.micro_batch import MicroBatch
 from hydratron.model.modules.context import BuildContext, LayerInputs, Terms
 from hydratron.model.sequence import own_positions
@@ -40,13 +41,18 @@ class DecoderLayer(MegatronModule, BaseTransformerLayer):
 
     def forward(self, x: Tensor, inputs: LayerInputs) -> tuple[Tensor, Terms]:
         terms: Any = Counter()
-        for block in "attention", "mlp":
+        for block in BLOCKS:
             out = x
-            for slot in f"{block}_norm", block, f"post_{block}_norm":
+            for slot in block:
                 if sublayer := self._modules.get(slot):
                     out = _apply(sublayer, out, inputs, terms)
             x = x.add(out, alpha=self.residual_scale)
         return x, dict(terms)
+
+
+class _OutputWeight(nn.Module):
+    def forward(self) -> None:
+        """With ZeRO-1 and overlap, Megatron waits for a parameter's gathering as its module is called."""
 
 
 class Gpt(GPTModel):
@@ -70,6 +76,7 @@ class Gpt(GPTModel):
         if not self.post_process:
             return hidden.contiguous(), dict(terms)  # to be sent
         hidden = _apply(self.decoder.final_layernorm, hidden, inputs, terms)
+        self.output_layer()
         root, own = self.head().apply(loss, hidden, batch)
         return root, dict(terms) | own
 
@@ -133,5 +140,5 @@ def _attach_ends(chunk: Gpt, context: BuildContext) -> None:
                 weight, "embedding.word_embeddings.weight" if context.arch.tied else "output_layer.weight"
             )
             vars(weight)["is_tied_copy"] = context.arch.tied
-        chunk.output_layer = nn.Module()  # Megatron's own would compute all logits at once
+        chunk.output_layer = _OutputWeight()  # Megatron's own would compute all logits at once
         chunk.output_layer.register_parameter("weight", weight)

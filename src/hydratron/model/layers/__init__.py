@@ -40,6 +40,9 @@ class Sublayer(ABC):
         """
 
 
+BLOCKS = [(f"{name}_norm", name, f"post_{name}_norm") for name in ("attention", "mlp")]
+
+
 class Layer(NamedTuple):
     """Two residual blocks, each with a norm before it, after it, or both. The fields are the slots."""
 
@@ -51,8 +54,9 @@ class Layer(NamedTuple):
     post_mlp_norm: Sublayer | None = None
 
     def slots(self) -> dict[str, Sublayer]:
-        """Those that are filled."""
-        return {slot: sublayer for slot, sublayer in self._asdict().items() if sublayer is not None}
+        """Those that are filled, in the order in which they run."""
+        order = (slot for block in BLOCKS for slot in block)
+        return {slot: sublayer for slot in order if (sublayer := getattr(self, slot)) is not None}
 
 
 def matrix_flops(sublayer: Sublayer) -> float:

@@ -1,7 +1,6 @@
 """Grouped-query attention on any layout."""
 
 import math
-from typing import Any
 
 import torch
 from megatron.core import parallel_state as mpu
@@ -18,6 +17,9 @@ from hydratron.model.modules.ulysses import heads_for_positions, of_own_heads, p
 class AttentionModule(nn.Module):
     """Tensors are [positions, rows, heads, head size] between the two linear layers."""
 
+    q_layernorm: NormModule
+    k_layernorm: NormModule
+
     def __init__(self, attention: Attention, context: BuildContext) -> None:
         super().__init__()
         self.spec, self.rotate = attention, context.kernels.rotate
@@ -25,7 +27,8 @@ class AttentionModule(nn.Module):
         self.linear_qkv = context.linear("linear_qkv")
         # By these names Megatron knows to sum their gradients over the heads of all ranks.
         for part, norm in attention.norms().items():
-            self.add_module(f"{part}_layernorm", NormModule(norm, context, f"{part}_layernorm."))
+            kind = _NormOverHeads if attention.qk_norm_spans_heads else NormModule
+            self.add_module(f"{part}_layernorm", kind(norm, context, f"{part}_layernorm."))
         self.sinks = context.parameter("sinks") if attention.sinks else None
         self.linear_proj = context.linear("linear_proj")
 
@@ -35,7 +38,7 @@ class AttentionModule(nn.Module):
         if spec.output_gate:
             q, gate = q.chunk(2, -1)
         if spec.qk_norm:
-            q, k = self._normed(q, self.q_layernorm), self._normed(k, self.k_layernorm)
+            q, k = self.q_layernorm(q), self.k_layernorm(k)
         if k.shape[2] % self.cp:
             k, v = (part.repeat_interleave(q.shape[2] // part.shape[2], dim=2) for part in (k, v))
         q, k, v = map(heads_for_positions, (q, k, v))
@@ -54,22 +57,25 @@ class AttentionModule(nn.Module):
         groups = fused.unflatten(-1, (-1, per_group * query + 2 * size))
         q, k, v = groups.split([per_group * query, size, size], -1)
         parts = q.unflatten(-1, (per_group, query)).flatten(2, 3), k, v
-        return tuple(map(self._share, parts)) if is_shared else parts
+        return tuple(map(_own_share, parts)) if is_shared else parts
 
-    def _share(self, every: Tensor) -> Tensor:
-        """This rank's of all heads, where several ranks may need the same one."""
-        heads, tp = every.shape[-2], self.tp
-        repeated = every.repeat_interleave(math.lcm(heads, tp) // heads, dim=-2)
-        return repeated.chunk(tp, -2)[mpu.get_tensor_model_parallel_rank()].contiguous()
 
-    def _normed(self, x: Tensor, norm: Any) -> Tensor:
-        if not self.spec.qk_norm_spans_heads:
-            return norm(x)
-        if self.tp == 1:
-            return norm(x.flatten(2)).view(x.shape)
+class _NormOverHeads(NormModule):
+    """One RMSNorm over the heads of all ranks."""
+
+    def forward(self, x: Tensor, inputs: LayerInputs | None = None) -> Tensor:
+        if mpu.get_tensor_model_parallel_world_size() == 1:
+            return super().forward(x.flatten(2)).view(x.shape)
         mean_square = _from_all_ranks(x.float().square().mean((2, 3), keepdim=True)).mean(0)
-        weight = self._share(norm.weight.view(-1, x.shape[-1]))
-        return (x * torch.rsqrt(mean_square + norm.eps) * weight).to(x.dtype)
+        weight = _own_share(self.weight.view(-1, x.shape[-1]))
+        return (x * torch.rsqrt(mean_square + self.eps) * weight).to(x.dtype)
+
+
+def _own_share(every: Tensor) -> Tensor:
+    """This rank's of all heads, where several ranks may need the same one."""
+    heads, tp = every.shape[-2], mpu.get_tensor_model_parallel_world_size()
+    repeated = every.repeat_interleave(math.lcm(heads, tp) // heads, dim=-2)
+    return repeated.chunk(tp, -2)[mpu.get_tensor_model_parallel_rank()].contiguous()
 
 
 def _from_all_ranks(x: Tensor) -> Tensor:

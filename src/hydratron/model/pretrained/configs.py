@@ -30,7 +30,8 @@ def config_class(fields: Fields) -> Any:
     if is_known(model_type := model_type_of(fields)):
         return transformers.CONFIG_MAPPING[model_type]
     names = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    alike = next((kind for kind, name in names.items() if [name] == fields.get("architectures")), None)
+    same = next((name for name in names.values() if [name] == fields.get("architectures")), None)
+    alike = same and getattr(transformers, same).config_class.model_type
     fix = "Try a newer transformers, or a copy of the model that was converted for it."
     raise UserError(
         f"transformers {transformers.__version__} does not know model_type={model_type!r}, and a model's own "
