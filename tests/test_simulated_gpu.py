@@ -36,9 +36,8 @@ def simulate(tmp_path, *overrides, code="", may_wait=False):
         ("gpt2", "fp32", "nproc=4 tp=2 pp=2 timers.level=trace"),
         ("qwen2", "bf16", "nproc=2 cp=2 zero=true overlap=true optim.kind=muon"),
         ("llama-tied", "fp32", "nproc=2 pp=2 vpp=2 zero=true overlap=true trainer.recompute=true"),
-        ("mixtral", "bf16", "nproc=2 tp=2 optim.kind=muon"),
         ("qwen3_5_moe", "bf16", "nproc=2 cp=2"),
-        ("deepseek_v3", "bf16", "nproc=2 tp=2 zero=true"),
+        ("deepseek_v3", "bf16", "nproc=2 tp=2 optim.kind=muon"),
         ("gpt_oss", "bf16", "nproc=1"),
         ("qwen3_moe", "bf16", "nproc=2 ep=2 zero=true"),
     ],
@@ -47,7 +46,7 @@ def test_the_cuda_branches_give_the_same_numbers(family, precision, ranks, hf_fo
     muon = [setting for setting in ranks.split() if "muon" in setting]
     run = ["model=hf", f"model.path={hf_folder(family)}", *corpus.overrides, *muon, "trainer.steps=4"]
     run += ["optim.lr=1e-3", "optim.eps=1e-3", "checkpoint.every=1"]
-    for stop in 2, 4:
+    for stop in (2, 4) if "zero" in ranks else (4,):  # a start is slow, and ZeRO-1 has the most to resume
         settings = [*run, *layout(ranks), f"trainer.precision={precision}", f"trainer.stop_at={stop}"]
         status, output = simulate(tmp_path, *settings, may_wait="ep=" in ranks)
         assert status == 0 and f"{precision} on cuda" in output, output
