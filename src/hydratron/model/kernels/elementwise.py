@@ -115,9 +115,10 @@ def softmax_gradient(logits: Tensor, log_z: Tensor, targets: Tensor, pull: Tenso
 
 
 def _softmax_scores_eagerly(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """One fused pass, whose result the gradient then overwrites."""
-    log_probs = logits.log_softmax(-1, dtype=torch.float32)
-    return log_probs.gather(1, targets), logits[:, :1] - log_probs[:, :1], log_probs
+    """One fused pass in place, whose result the gradient then overwrites."""
+    first, logits = logits[:, :1].clone(), logits.float()
+    log_probs = torch.log_softmax(logits, -1, out=logits)
+    return log_probs.gather(1, targets), first - log_probs[:, :1], log_probs
 
 
 def _softmax_gradient_eagerly(log_probs: Tensor, log_z: Tensor, targets: Tensor, pull: Tensor) -> Tensor:
