@@ -23,7 +23,7 @@ SIZES = {
     r"(\w+_)?(head_dim|head_size|d_head)|kv_channels|mamba_headdim": HEAD_DIM,
     r"(\w+_)?(intermediate_size\w*|ffn_dim|ffn_hidden_size|ff_dim|dim_ff|d_inner|n_inner|dff)": 48,
     r"(\w+_)?hidden_size(_global)?|d_model|n_embd|emb_dim|embedding_(size|dim)": HIDDEN,
-    r"word_embed_proj_dim|lru_width|mamba_d_ssm": HIDDEN,
+    r"word_embed_proj_dim|lru_width|mamba_d_ssm|adapter_(in_dim|out_dim|input_size)": HIDDEN,
     r"\w*_rank|\w*d_state|(ssm_)?state_size": 16,
     r"num_experts_per_tok(en)?|moe_topk|moe_k|top_k_experts|moe_top_k": 2,
     r"n_shared_experts|(moe_)?num_shared_experts|n_groups?|topk_group|mamba_n_groups|num_expert_group": 1,
@@ -47,7 +47,8 @@ RECIPES = {
     "bamba": {"attn_layer_indices": [1]},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 100.0, "clip_qkv": 8.0}},
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_recurrent_loops": 1, "n_output_layers": 1},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1}
+    | {"layer_types": ["sliding_attention", "full_attention"] * 2},
     "dots3_note_text": {"per_layer_config": {"1": {"kv_lora_rank": 24}}, "head_dim": 16}
     | {
         "rope_parameters": {
@@ -92,6 +93,8 @@ def shrunk(fields):
 
 
 def _small(name, value, depth):
+    if name == "per_layer_config" and value:
+        return {number: shrunk(each) for number, each in value.items() if int(number) < LAYERS}
     if isinstance(value, dict):
         return value if "rope" in name else shrunk(value)
     if isinstance(value, list) and len(value) == depth:  # keep each kind of layer, and the first and the last

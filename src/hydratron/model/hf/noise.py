@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hydratron.model.hf.loading import layer_of, skeleton
 
@@ -22,7 +22,7 @@ class Noise:
         self._tensor, self._device, self._copies = cache(self._make), device, dict[Any, Tensor]()
 
     def weights(self, config: Any, kind: Any = None) -> dict[str, Tensor]:
-        """On the host, where transformers loads them. Tables of whole numbers are left to it.
+        """On the host, where transformers loads them. Tables, such as masks, are left to it.
 
         A layer that repeats an earlier one gets faint matrices: it would show nothing new, and over dozens of
         layers rounding grows until routers choose other experts.
@@ -31,8 +31,8 @@ class Noise:
         faint = _repeats(module, config.get_text_config())
         return {
             name: self._tensor(each.shape, name.endswith("bias"), each.dim() > 1 and layer_of(name) in faint)
-            for name, each in module.state_dict().items()
-            if each.is_floating_point()
+            for name, each in module.state_dict(keep_vars=True).items()
+            if each.is_floating_point() and (isinstance(each, nn.Parameter) or each.dim() < 2)
         }
 
     def to_device(self, module: Any) -> Any:
