@@ -35,7 +35,8 @@ def read_contents(folder: Path) -> Contents:
     if is_multimodal(fields):
         if not (prefixes := {match[0] for name in tensors if (match := _TEXT_MODEL.match(name))}):
             raise UserError(
-                f"{folder} holds no tensors under language_model, so its text model cannot be found"
+                f"model_type={fields['model_type']} has no tensors under language_model in {folder}, so its "
+                "text model cannot be found. Save the text model alone to train it as such."
             )
         prefix = max(prefixes, key=len)
     text = text_fields(folder)
