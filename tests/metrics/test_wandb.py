@@ -1,5 +1,7 @@
 """What wandb really got, read back from its offline files."""
 
+import select
+import socket
 import subprocess
 import sys
 import threading
@@ -11,7 +13,7 @@ from wandb.sdk.lib import wbauth
 
 from hydratron.metrics.wandb_account import has_credentials, own_mode, own_project
 from hydratron.train.monitor import Monitor
-from tests.support import snapshot, train, wandb_records
+from tests.support import command, snapshot, train, wandb_records
 
 
 def of_type(records, kind):
@@ -56,6 +58,15 @@ def test_without_credentials_it_stays_offline_and_says_how_to_sync(mode, no_acco
     upload = capsys.readouterr().out.split("To upload: ")[1].splitlines()[0]
     echoed = subprocess.check_output(upload.replace("do wandb", "do echo"), shell=True, text=True)
     assert echoed == f"sync {start}\n"
+
+
+def test_an_offline_run_sends_nothing(no_account, small, tmp_path, monkeypatch):
+    monkeypatch.delenv("WANDB_ERROR_REPORTING", raising=False)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.getsockname()[1]}")
+        code, output = command(*small, f"run_dir={tmp_path}/run")
+        assert code == 0 and "wandb: offline" in output, output
+        assert select.select([server], [], [], 0)[0] == []
 
 
 @pytest.mark.parametrize("host", [None, "http://127.0.0.1:9"])

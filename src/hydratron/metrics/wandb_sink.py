@@ -1,6 +1,7 @@
 """Send rows to wandb from a thread of its own, so that it can neither slow nor stop training."""
 
 import logging
+import os
 import queue
 import shlex
 import sys
@@ -99,6 +100,8 @@ class WandbSink:
     def _start(self, mode: Any) -> Any:
         import wandb
 
+        if mode == "offline":  # wandb would still send statistics of its use
+            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         command = " ".join(sys.argv)  # wandb records it among the run's metadata
         run = wandb.init(
             id=self._id,
