@@ -1,4 +1,4 @@
-# Needs only python3 (3.11 or 3.12) and make.
+# Needs only python3 (3.15) and make.
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin

@@ -1,4 +1,4 @@
-JSON_ERRORS = (ValueError, RecursionError)  # the second is for values nested about a thousand deep
+JSON_ERRORS = (ValueError, RecursionError)  # the second is for values nested too deeply for the stack
 
 
 class UserError(Exception):

@@ -140,7 +140,7 @@ def test_bad_text_is_named_with_its_line(tmp_path, tokenizer, monkeypatch, name)
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
 @pytest.mark.parametrize(
     ("value", "cause"),
-    [("[" * 50_000 + "]" * 50_000, "nested"), ("9" * 5000, "digits")],
+    [("[" * 10**6 + "]" * 10**6, "nested"), ("9" * 5000, "digits")],
     ids=["deep", "long"],
 )
 def test_json_that_python_cannot_hold_is_named(tmp_path, tokenizer, name, value, cause):

@@ -4,13 +4,11 @@ import errno
 import logging
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 from hydratron.errors import UserError, causes
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 PAUSES = (0.5, 1, 2, 4, 8, 8, 8, 8)  # seconds
 
@@ -32,7 +30,7 @@ def is_local_trouble(error: BaseException) -> bool:
     return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE)
 
 
-def retrying(action: Callable[[], T]) -> T:
+def retrying[T](action: Callable[[], T]) -> T:
     for number, pause in enumerate(PAUSES):
         try:
             return action()

@@ -8,7 +8,7 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,8 +19,6 @@ from hydratron.config.layout import Layout
 from hydratron.engine.devices import gpu_count
 from hydratron.engine.rendezvous import rendezvous
 from hydratron.errors import UserError
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ class Ranks:
     timeout: timedelta
     hosts: Any  # a gloo group of all ranks: using it never waits for a GPU
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         if self.world == 1:
             return [value]
@@ -55,7 +53,7 @@ class Ranks:
             dist.all_reduce(values, dist.ReduceOp.MAX, group=self.hosts)
         return values.tolist()
 
-    def together(self, action: Callable[[], T]) -> list[T]:
+    def together[T](self, action: Callable[[], T]) -> list[T]:
         """Run `action` everywhere and return all results. One rank's `UserError` is raised on all."""
         outcome: T | UserError
         try:
@@ -69,7 +67,7 @@ class Ranks:
             results.append(result)
         return results
 
-    def patiently(self, action: Callable[[], T]) -> list[T]:
+    def patiently[T](self, action: Callable[[], T]) -> list[T]:
         """As `together`, for an action that may take longer than a collective would wait."""
         outcome = Future[T]()
 
@@ -84,7 +82,7 @@ class Ranks:
             pass
         return self.together(outcome.result)
 
-    def from_first(self, action: Callable[[], T]) -> T:
+    def from_first[T](self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0 and give everyone its result."""
         return self.together(lambda: action() if self.rank == 0 else None)[0]  # type: ignore[return-value]
 

@@ -10,7 +10,7 @@ from megatron.core.transformer import TransformerConfig
 
 from hydratron.errors import UserError
 
-# torch 2.11 has only the older name, which later releases deprecate.
+# The GPU tests run on torch 2.11, which has only the older name. Later releases deprecate it.
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 

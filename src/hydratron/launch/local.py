@@ -18,15 +18,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import resource_tracker
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from hydratron.engine.env import set_variables
 from hydratron.errors import UserError
 from hydratron.run.job import RankFailed
 from hydratron.run.stopping import STUCK, StopRequest, catching_signals
 from hydratron.system import STOP_SIGNALS, exit_now
-
-T = TypeVar("T")
 
 
 def warm_up() -> None:
@@ -46,7 +44,7 @@ def warm_up() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def run_ranks(
+def run_ranks[T](
     work: Callable[[StopRequest, Any], T], nproc: int, max_restarts: int, stop: StopRequest
 ) -> list[T]:
     """Call `work(stop, store)` in `nproc` ranks. The first failure ends them all, and is raised here."""

@@ -4,7 +4,6 @@ import logging
 import time
 import traceback
 from contextlib import suppress
-from typing import TypeVar
 
 from hydratron.checkpoint.save import Saver
 from hydratron.config.redaction import redact
@@ -25,7 +24,6 @@ from hydratron.train.step import TrainStep
 from hydratron.train.watchdog import watchdog
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 
 class Trainer:
@@ -77,7 +75,7 @@ class Trainer:
         with self.timers.phase("eval"):
             return validate(self._train_step.model, self._train_step.loss, self._validation, self._ranks)
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Each rank's value. Every rank must call it."""
         return self._ranks.gather(value)
 
