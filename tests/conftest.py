@@ -21,6 +21,8 @@ def isolated_environment(tmp_path_factory):
 def pytest_configure(config):
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    # A mirror may ask for years, which overflows in the tests' own downloads.
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(os.environ.get("HF_HUB_ETAG_TIMEOUT") or 10), 3600))
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # workers' spinning threads would starve each other
     import_megatron()  # before a test module does, as older releases load only this way on a new torch
 

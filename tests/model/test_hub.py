@@ -58,6 +58,7 @@ def hub(hf_folder, tmp_path):
             "HF_ENDPOINT": address,
             "HF_HOME": f"{tmp_path}/home",
             "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_ETAG_TIMEOUT": "1500000000",  # as some mirrors need
             "NO_PROXY": "127.0.0.1",
         }
         yield [*run, f"run_dir={tmp_path}/run"], env, requests, loss

@@ -56,7 +56,7 @@ BAD_FOLDERS = {
     "is_causal=False is not supported": lambda f: edit_config(f, is_causal=False),
     "per_layer_config=.* is not supported": lambda f: edit_config(f, per_layer_config={"0": {"head_dim": 2}}),
     "pad_token_id=257 is outside": lambda f: edit_config(f, pad_token_id=257),
-    "config.json is not valid JSON": lambda f: (f / "config.json").write_text("[" * 5000 + "]" * 5000),
+    "config.json is not valid JSON": lambda f: (f / "config.json").write_text("[" * 10**6 + "]" * 10**6),
     "has no config.json": lambda f: (f / "config.json").unlink(),
     "not valid JSON": lambda f: (f / "config.json").write_text("{"),
     "has no model.safetensors": lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"),

@@ -14,6 +14,7 @@ from hydratron.run.folder import RunFolder
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.spm", "*.codes")
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 _OTHER_FORMATS = ["*/*.json", "*/*.txt", "*/*.model"]  # such as onnx/ and original/
+_LONGEST_WAIT = 24 * 3600  # seconds
 OFFLINE_FIX = (
     "On a machine without internet, first run `hydratron prepare` with the same overrides on one that has "
     "it and shares HF_HOME."
@@ -52,9 +53,11 @@ def fetch(wanted: Download, cached_only: bool = False) -> Path:
         return path
     if path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise UserError(f"{key}={name} is not a folder; name the one that holds config.json")
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import constants, snapshot_download, try_to_load_from_cache
     from huggingface_hub.utils import disable_progress_bars
 
+    # Some mirrors ask for a timeout of years, which overflows in the hub's client.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_WAIT)
     files: dict[str, Any] = {"allow_patterns": list(patterns), "ignore_patterns": _OTHER_FORMATS}
     try:
         is_cached = isinstance(try_to_load_from_cache(name, patterns[-1], revision=revision), str)
