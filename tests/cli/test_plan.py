@@ -185,6 +185,12 @@ def test_sizes_are_those_of_transformers_and_of_the_data(plan, corpus, hf_folder
     assert re.search(rf"steps +{2 * len(corpus.train) // 8}\n", output)
 
 
+def test_a_config_file_is_enough(plan, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    status, output = plan("model=hf", f"model.path={tmp_path}")
+    assert status == 0 and "6,738,415,616" in output, output
+
+
 def test_only_the_presets_own_tokenizer_may_be_missing(plan, tmp_path):
     status, output = plan(f"model.tokenizer={tmp_path}")
     assert status == 0 and "vocabulary 32,000" in output and "could not be loaded" in output

@@ -58,11 +58,11 @@ def read_inputs(composed: DictConfig) -> PlanInputs:
 def _inputs(cfg: Config, has_data: bool) -> tuple[RunInputs, list[str]]:
     source, reason = model_folder(cfg), "without data.path no tokenizer is loaded"
     if has_data:
-        presets_own = source is None and cfg.data.tokenizer is None and needs_tokenizer(cfg.data)
+        models_own = cfg.data.tokenizer is None and needs_tokenizer(cfg.data)
         try:
             return find_inputs(cfg, source), []
         except UserError:
-            if not presets_own:
+            if not models_own:
                 raise
         reason = f"its tokenizer, {cfg.model.tokenizer}, could not be loaded"
     # Token shards need no tokenizer. An error that was the model's own is raised again here.
