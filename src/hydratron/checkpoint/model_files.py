@@ -13,6 +13,7 @@ from hydratron.data.tokenizer import GENERIC_CLASSES
 from hydratron.errors import UserError
 from hydratron.model.description import Description, describe_fields
 from hydratron.model.native import UNDECLARED_FIELDS
+from hydratron.model.overrides import TRAINED_LENGTH
 from hydratron.model.pretrained.configs import Fields, build_config, fields_of
 from hydratron.model.pretrained.hub import read_config
 from hydratron.run.checkpoints import MODEL_FILES, read_state
@@ -112,9 +113,14 @@ def _portable(hf_config: Any) -> dict[str, Any]:
         fields.pop("num_local_experts", None)
     with suppress(UserError, KeyError):  # a family that is new in transformers 5 may not read the older names
         older = _with_older_rope(fields)
-        if fields_of(build_config(older))["rope_parameters"] == fields["rope_parameters"]:
+        if _rope_of(fields_of(build_config(older))) == _rope_of(fields):
             return older
     return fields
+
+
+def _rope_of(fields: Fields) -> Fields:
+    """Without the older name of `rope_type`."""
+    return {name: value for name, value in (fields["rope_parameters"] or {}).items() if name != "type"}
 
 
 def _with_older_rope(fields: Fields) -> Fields:
@@ -125,4 +131,6 @@ def _with_older_rope(fields: Fields) -> Fields:
         fields["rope_local_base_freq"] = by_type["sliding_attention"]["rope_theta"]
     rope = dict(by_type.get("full_attention") or by_type)
     fields |= {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+    if fields["model_type"] == "phi3" and rope.get("rope_type") == "longrope":  # it takes no other keys
+        rope["type"], fields[TRAINED_LENGTH] = rope.pop("rope_type"), rope.pop(TRAINED_LENGTH)
     return fields | {"rope_scaling": None if rope == {"rope_type": "default"} else rope}

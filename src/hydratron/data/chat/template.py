@@ -5,11 +5,9 @@ one text holds several replies in just that way, they share it. But a template m
 move the system prompt once a turn follows, and then a reply gets a text of its own.
 """
 
-# ruff: noqa: RUF071  (the common prefixes are of text, not of paths)
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any, NamedTuple, Self
 
 from hydratron.data.chat.reasoning import THINKING_ON, Reply, opens_thinking
@@ -28,6 +26,11 @@ _EXAMPLE = [
 
 def is_trained(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def common_prefix(a: str, b: str) -> str:
+    differences = (at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+    return a[: next(differences, len(b))]
 
 
 class Rendered(NamedTuple):
@@ -123,7 +126,7 @@ class Template(BaseTemplate):
         closings = {ending[: last.end()].lstrip(), early_closing.lstrip()} - {""}
 
         asking = self._after_question(ask=True)
-        shared = len(commonprefix([asking, last_lead]))
+        shared = len(common_prefix(asking, last_lead))
         has_no_prompt = asking == self._after_question(ask=False) and last_lead[shared:].strip()
         return replace(
             self,

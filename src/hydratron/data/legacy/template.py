@@ -6,13 +6,11 @@ second time with a marker at the end of each message. A reply reaches from the f
 marker before it to the end-of-turn token after its own. A made-up conversation shows how those two look.
 """
 
-# ruff: noqa: RUF071  (the common prefixes are of text, not of paths)
 import re
 from dataclasses import dataclass, replace
-from os.path import commonprefix
 from typing import Self
 
-from hydratron.data.chat.template import BaseTemplate, Message, Rendered, is_trained
+from hydratron.data.chat.template import BaseTemplate, Message, Rendered, common_prefix, is_trained
 
 # Unicode sets these characters aside for a program's own use, so no text has them.
 _START, _END = "\ufdd0", "\ufdd1"
@@ -29,8 +27,8 @@ class LegacyTemplate(BaseTemplate):
     def _examined(self, special: re.Pattern[str], ids: dict[str, int]) -> Self:
         opening, early_lead, early_tail, last_lead, last_tail = self._around_example()
         asking, silent = self._after_question(ask=True), self._after_question(ask=False)
-        shared = len(commonprefix([asking, silent]))
-        headers = {commonprefix([asking, lead])[shared:] for lead in (early_lead, last_lead)}
+        shared = len(common_prefix(asking, silent))
+        headers = {common_prefix(asking, lead)[shared:] for lead in (early_lead, last_lead)}
         if not (last := special.search(last_tail)):
             raise ValueError("it ends a reply with no special token")
         ends = [last]
