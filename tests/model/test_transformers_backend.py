@@ -83,6 +83,13 @@ def test_it_checks_a_native_family_from_scratch(name, hf_folder, tmp_path):
         train(tmp_path / "ours", *run, BACKEND)
 
 
+@pytest.mark.parametrize("backend", ["native", "transformers"])
+def test_a_run_resumes_though_its_rope_is_saved_under_older_names(backend, hf_folder, corpus, tmp_path):
+    run = ["model=hf", f"model.path={hf_folder('phi3')}", f"model.backend={backend}", *corpus.overrides]
+    train(tmp_path, *run, "trainer.steps=2", "trainer.stop_at=1")
+    assert [row["step"] for row in train(tmp_path, *run, "trainer.steps=2")] == [1, 2]
+
+
 def test_a_run_keeps_its_backend_when_native_layers_arrive(small, tmp_path):
     train(tmp_path / "run", *small, BACKEND, "trainer.stop_at=3")
     assert "llama" in families.NATIVE_TYPES

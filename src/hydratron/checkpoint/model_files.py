@@ -13,7 +13,7 @@ from hydratron.data.tokenizer import GENERIC_CLASSES
 from hydratron.errors import UserError
 from hydratron.model.description import Description, describe_fields
 from hydratron.model.native import UNDECLARED_FIELDS
-from hydratron.model.overrides import TRAINED_LENGTH
+from hydratron.model.overrides import TRAINED_LENGTH, with_rope_type
 from hydratron.model.pretrained.configs import Fields, build_config, fields_of
 from hydratron.model.pretrained.hub import read_config
 from hydratron.run.checkpoints import MODEL_FILES, read_state
@@ -113,14 +113,10 @@ def _portable(hf_config: Any) -> dict[str, Any]:
         fields.pop("num_local_experts", None)
     with suppress(UserError, KeyError):  # a family that is new in transformers 5 may not read the older names
         older = _with_older_rope(fields)
-        if _rope_of(fields_of(build_config(older))) == _rope_of(fields):
+        read = fields_of(build_config(older))["rope_parameters"]
+        if with_rope_type(read) == with_rope_type(fields["rope_parameters"]):
             return older
     return fields
-
-
-def _rope_of(fields: Fields) -> Fields:
-    """Without the older name of `rope_type`."""
-    return {name: value for name, value in (fields["rope_parameters"] or {}).items() if name != "type"}
 
 
 def _with_older_rope(fields: Fields) -> Fields:

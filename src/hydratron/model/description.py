@@ -20,7 +20,14 @@ from hydratron.model.layers.custom import with_custom_sublayers
 from hydratron.model.layers.delta_net import DeltaNet
 from hydratron.model.naming import check_patterns
 from hydratron.model.native import UNDECLARED_FIELDS, native_architecture, unsupported
-from hydratron.model.overrides import GENERAL_FIELDS, check_names, check_windows, is_dropout, overridden
+from hydratron.model.overrides import (
+    GENERAL_FIELDS,
+    check_names,
+    check_windows,
+    is_dropout,
+    overridden,
+    with_rope_type,
+)
 from hydratron.model.pretrained.configs import (
     QUANTIZATIONS,
     Fields,
@@ -88,9 +95,9 @@ class Description:
         if not isinstance(arch, Architecture):
             return found | _meaningful_fields(self.hf_config)
         found |= {
-            name: getattr(arch, name)
-            for name in ("max_positions", "rope", "embedding_scale", "residual_scale")
+            name: getattr(arch, name) for name in ("max_positions", "embedding_scale", "residual_scale")
         }
+        found["rope"] = arch.rope and with_rope_type(dict(arch.rope))
         values = defaultdict(list)
         for _, slot, sublayer in arch.sublayers():
             for name, value in vars(sublayer).items():
@@ -226,7 +233,7 @@ def _meaningful_fields(config: Any) -> Fields:
         name: fields.get(name) for name in sorted(names) if not is_dropout(name) and not name.startswith("_")
     }
     return {
-        "rope": kept.pop("rope_parameters", None),
+        "rope": with_rope_type(kept.pop("rope_parameters", None)) or None,
         "max_positions": kept.pop("max_position_embeddings", None),
         **kept,
     }

@@ -82,8 +82,9 @@ def check_windows(overrides: Fields, arch: Architecture) -> None:
         )
 
 
-def _rope_type(rope: Fields) -> Fields:
-    rope = dict(rope)
+def with_rope_type(rope: Fields | None) -> Fields:
+    """In the place of its older name, `type`."""
+    rope = dict(rope or {})
     if "type" in rope:
         rope.setdefault("rope_type", rope.pop("type"))
     return rope
@@ -107,8 +108,8 @@ def _merged_ropes(saved: Fields, changes: Any, trained_length: int | None) -> Fi
 
 
 def _merged_rope(before: Fields, changes: Fields, trained_length: int | None) -> Fields:
-    before = _rope_type(before)
-    changes = _rope_type(changes)
+    before = with_rope_type(before)
+    changes = with_rope_type(changes)
     kind = changes.get("rope_type", before.setdefault("rope_type", "default"))
     if kind != before["rope_type"]:  # the other type's settings mean nothing to this one
         before = {
