@@ -57,7 +57,7 @@ CHANGES = {
 }
 
 
-def measure(model_type, seq_len, batch, folder):
+def measure(model_type, seq_len, batch, compiling, folder):
     """Each side's median tokens a second and peak bytes."""
     (folder / "config.json").write_text(json.dumps(DENSE | CHANGES[model_type] | {"model_type": model_type}))
     steps, train = WARM_UP + STEPS, folder / "train.npy"
@@ -69,9 +69,10 @@ def measure(model_type, seq_len, batch, folder):
     ours = f"""model=hf model.path={folder} model.pretrained=false data=tokens data.path={train} optim=adamw
         data.val_fraction=0 trainer.steps={steps} trainer.global_batch={batch} trainer.log_every=1""".split()
     theirs = {"model": folder, "train": train, "steps": steps, "batch": batch, "micro_batch": batch}
-    sides = {
-        "Trainer": max(figures(run_peer("trainer", **theirs, precision=each)) for each in peer_precisions())
-    }
+    tries = [
+        {"precision": each, "compile": flag} for each in peer_precisions() for flag in {False, compiling}
+    ]
+    sides = {"Trainer": max(figures(run_peer("trainer", **theirs, **each)) for each in tries)}
     for backend in ["transformers", "native"][: 1 + (model_type in NATIVE_TYPES)]:
         sides[backend] = figures(run_hydratron(*ours, f"model.backend={backend}"))
     return sides
@@ -82,11 +83,14 @@ def main():
     parser.add_argument("model_types", nargs="*", default=list(CHANGES))
     parser.add_argument("--seq-len", type=int, default=2048 if GPU else 1024)
     parser.add_argument("--batch", type=int, default=8 if GPU else 2)
+    parser.add_argument("--compile", action="store_true", help="the Trainer also tries torch.compile")
     args = parser.parse_args()
     print_header("`model_type`", "Trainer, tokens/s (GB)", "transformers backend (GB)", "native (GB)")
     for model_type in args.model_types:
         with tempfile.TemporaryDirectory() as scratch:
-            (speed, peak), *ours = measure(model_type, args.seq_len, args.batch, Path(scratch)).values()
+            (speed, peak), *ours = measure(
+                model_type, args.seq_len, args.batch, args.compile, Path(scratch)
+            ).values()
         cells = [f"{each / speed:.2f}x ({memory / 1e9:.2f})" for each, memory in ours]
         print_row(f"`{model_type}`", f"{speed:,.0f} ({peak / 1e9:.2f})", *cells, *[""] * (2 - len(cells)))
 

@@ -191,7 +191,7 @@ def test_a_config_file_is_enough(plan, tmp_path):
     assert status == 0 and "6,738,415,616" in output, output
 
 
-def test_only_the_presets_own_tokenizer_may_be_missing(plan, tmp_path):
+def test_only_the_models_own_tokenizer_may_be_missing(plan, tmp_path):
     status, output = plan(f"model.tokenizer={tmp_path}")
     assert status == 0 and "vocabulary 32,000" in output and "could not be loaded" in output
     assert plan(f"data.tokenizer={tmp_path}")[0] == 1
